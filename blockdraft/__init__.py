@@ -1,0 +1,19 @@
+"""Distill a block draft from a target model, and decode faster with it."""
+
+from typing import TYPE_CHECKING, Any
+
+from blockdraft.errors import InputError
+
+if TYPE_CHECKING:
+    from blockdraft.inference.speculator import Speculator
+
+__all__ = ["InputError", "Speculator"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `--help` does not wait for torch.
+    if name == "Speculator":
+        from blockdraft.inference.speculator import Speculator
+
+        return Speculator
+    raise AttributeError(f"module 'blockdraft' has no attribute {name!r}")

@@ -1,0 +1,181 @@
+"""What each command does with its settings, and what it prints."""
+
+import json
+import secrets
+import sys
+from pathlib import Path
+
+from blockdraft.budget import Budget
+from blockdraft.config import (
+    DEFAULT_MINUTES,
+    DEFAULT_NEW_TOKENS,
+    DEFAULT_TARGET,
+    ColumnSettings,
+    DraftSettings,
+    EvalSettings,
+    FeatureSettings,
+    GenerateSettings,
+    InspectSettings,
+    Options,
+    PrepareSettings,
+    PromptSettings,
+    RunSettings,
+    Sampling,
+    TargetSettings,
+    TrainSettings,
+)
+from blockdraft.console import is_main_process, note, printable
+from blockdraft.data.example import Skips
+from blockdraft.data.preview import preview
+from blockdraft.data.sources import STANDARD_LIBRARY, is_remote, read_source
+from blockdraft.errors import InputError
+from blockdraft.eval.table import print_table
+from blockdraft.files import check_writable, write_json
+from blockdraft.inference.loop import Answer, Request
+from blockdraft.inference.pair import Pair
+from blockdraft.model.chat import Chat, Refused, read_template
+from blockdraft.model.loading import load_tokenizer
+from blockdraft.pipeline import evaluate as evaluation
+from blockdraft.pipeline.job import open_job
+from blockdraft.pipeline.prepare import PrepareStage
+from blockdraft.pipeline.run import run_stages
+from blockdraft.pipeline.train import TrainStage
+
+
+def prepare_stage(options: Options, target: str, sources: list[str]) -> PrepareStage:
+    for source in sources:
+        is_remote(source)  # refuses a missing path before a run folder is made
+    return PrepareStage(
+        target,
+        sources,
+        options[ColumnSettings],
+        options[PromptSettings],
+        options[Sampling],
+        options[PrepareSettings],
+        options[FeatureSettings],
+        options[DraftSettings],
+    )
+
+
+def train_stage(options: Options, target: str | None, prepared: list[str] | None) -> TrainStage:
+    return TrainStage(
+        target, prepared, options[DraftSettings], options[TrainSettings], options[FeatureSettings]
+    )
+
+
+def load_pair(options: Options, draft: str | None) -> Pair:
+    model, prompts = options[TargetSettings], options[PromptSettings]
+    return Pair.load(
+        draft, model.target, model.precision, prompts.chat_template, prompts.template_kwargs
+    )
+
+
+def run(options: Options, started: float) -> None:
+    model, place = options[TargetSettings], options[RunSettings]
+    target = model.target or DEFAULT_TARGET
+    first = prepare_stage(options, target, place.data or [str(STANDARD_LIBRARY)])
+    budget = Budget(place.minutes or DEFAULT_MINUTES, started)
+    with open_job(place.out, model.precision, budget) as job:
+        report = run_stages(job, first, train_stage(options, target, None))
+    if report is not None:
+        print_table(report["domains"])
+        note(f"Try it: blockdraft generate --draft {job.folder / 'draft'} PROMPT")
+
+
+def prepare(options: Options, started: float) -> None:
+    model, place = options[TargetSettings], options[RunSettings]
+    if not model.target or not place.data:
+        raise InputError("prepare needs a model and prompts. Give --target and --data.")
+    stage = prepare_stage(options, model.target, place.data)
+    with open_job(place.out, model.precision, Budget(place.minutes, started)) as job:
+        if job.accelerator.is_main_process:
+            stage.run(job)
+        job.accelerator.wait_for_everyone()
+
+
+def train(options: Options, started: float) -> None:
+    model, place = options[TargetSettings], options[RunSettings]
+    with open_job(place.out, model.precision, Budget(place.minutes, started)) as job:
+        # One config file serves both commands, so `data` may repeat the sources of `prepare`.
+        is_own = place.data == job.recorded().get("prepare", {}).get("data")
+        train_stage(options, model.target, None if is_own else place.data).run(job)
+
+
+def evaluate(options: Options, started: float) -> None:
+    settings, prompts = options[EvalSettings], options[PromptSettings]
+    if not settings.run and not (settings.draft and settings.prompts):
+        raise InputError("eval needs a draft and prompts. Give --draft and --prompts, or --run.")
+    if not is_main_process():
+        return
+    if settings.json:
+        check_writable(Path(settings.json).expanduser(), "--json")
+    draft, domains = settings.draft, {}
+    if settings.run:
+        folder = Path(settings.run).expanduser()
+        draft = draft or str(folder / "draft")
+        if held_out := evaluation.held_out_prompts(folder):
+            domains[evaluation.HELD_OUT] = held_out[: settings.limit]
+        elif not settings.prompts:
+            raise InputError(f"{folder} holds nothing out. Name files with --prompts.")
+    files = evaluation.read_prompt_files(
+        settings.prompts or [], options[ColumnSettings], [*domains]
+    )
+    pair = load_pair(options, draft)
+    limit = pair.target.shape.context_limit
+    limit = min(limit, prompts.max_length or limit)
+    for name, conversations in files.items():
+        domains[name] = evaluation.first_turns(conversations, pair.chat, limit, settings.limit)
+    sampling, tokens = options[Sampling], prompts.max_new_tokens or DEFAULT_NEW_TOKENS
+    stage = evaluation.EvalStage(sampling, tokens, limit, settings.timed)
+    results = stage.run(pair.decoder(sampling), domains, Budget(None))
+    print_table(results["domains"])
+    if settings.json:
+        write_json(Path(settings.json).expanduser(), results)
+
+
+def generate(options: Options, started: float) -> None:
+    settings, sampling, prompts = (
+        options[GenerateSettings],
+        options[Sampling],
+        options[PromptSettings],
+    )
+    pair, shown = load_pair(options, settings.draft), 0
+
+    def stream(answer: Answer) -> None:
+        nonlocal shown
+        text = pair.chat.text(answer.tokens)
+        if not answer.done:  # the last character may wait for its other bytes
+            text = text.rstrip("\ufffd")
+        new = text[shown:]
+        print(printable(new) if sys.stdout.isatty() else new, end="", flush=True)
+        shown += len(new)
+
+    try:
+        ids = pair.encode(settings.prompt)
+    except Refused as error:
+        raise InputError(f"Cannot answer the prompt: {error}.") from error
+    tokens = prompts.max_new_tokens or DEFAULT_NEW_TOKENS
+    if prompts.max_length is not None:
+        tokens = min(tokens, prompts.max_length - len(ids))
+        if tokens < 1:
+            raise InputError(f"The prompt has {len(ids)} tokens. Raise --max-length above that.")
+    seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+    pair.decoder(sampling, stream).answers([Request(ids, tokens, seed)])
+    print()
+
+
+def inspect(options: Options, started: float) -> None:
+    settings, target = options[InspectSettings], options[TargetSettings].target
+    prompts, chat = options[PromptSettings], None
+    if target:
+        template = read_template(prompts.chat_template)
+        chat = Chat(load_tokenizer(target), template, prompts.template_kwargs)
+    raw = chat is not None and chat.is_raw
+    conversations = read_source(settings.source, options[ColumnSettings], raw, Skips())
+    note(f"Read {len(conversations):,} conversations.")
+    for each in conversations[: settings.limit or (None if settings.json else 3)]:
+        if settings.json:
+            tools = {"tools": each.tools} if each.tools else {}
+            print(json.dumps({"messages": each.messages, **tools}))
+        else:
+            print(printable(preview(each, chat, prompts.max_length)))

@@ -1,0 +1,172 @@
+"""Typed settings. Each field is a flag and a YAML key; None means "derive it"."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar, cast, get_args
+
+from blockdraft.errors import InputError
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MINUTES = 15.0
+DEFAULT_NEW_TOKENS = 128
+
+Precision = Literal["auto", "fp32", "bf16"]
+Verify = Literal["coupled", "rejection"]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def setting(default: Any, text: str, **bounds: float) -> Any:
+    """A field with its help text and its bounds: `least`, `above`, `most`."""
+    return field(default=default, metadata={"help": text, **bounds})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A group of settings that checks its own bounds."""
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value, bounds = getattr(self, item.name), item.metadata
+            if not isinstance(value, int | float):
+                continue
+            rules = [
+                ("a finite number", isinstance(value, int) or math.isfinite(value)),
+                (f"at least {bounds.get('least')}", value >= bounds.get("least", value)),
+                (f"above {bounds.get('above')}", value > bounds.get("above", -math.inf)),
+                (f"at most {bounds.get('most')}", value <= bounds.get("most", value)),
+            ]
+            for rule, holds in rules:
+                if not holds:
+                    raise InputError(f"{flag(item.name)} must be {rule}, not {value}.")
+
+
+Group = TypeVar("Group", bound=Settings)
+
+
+class Options:
+    """A command's groups of settings, by type."""
+
+    def __init__(self, groups: Iterable[Settings]) -> None:
+        self.groups = {type(group): group for group in groups}
+
+    def __getitem__(self, group: type[Group]) -> Group:
+        return cast(Group, self.groups[group])
+
+
+@dataclass(frozen=True)
+class TargetSettings(Settings):
+    target: str | None = setting(None, "the model to speed up: a hub name or a folder")
+    precision: Precision = setting("auto", "auto is bf16 on a GPU that has it, otherwise fp32")
+
+
+@dataclass(frozen=True)
+class RunSettings(Settings):
+    out: str = setting("runs/default", "the run folder; repeating a command continues it")
+    data: list[str] | None = setting(
+        None, "source folders, files or hub datasets; for train, prepared run folders"
+    )
+    minutes: float | None = setting(None, "the time budget after downloads", above=0)
+
+
+@dataclass(frozen=True)
+class PromptSettings(Settings):
+    chat_template: str | None = setting(
+        None, "a Jinja file, or none for raw text; by default the target's own"
+    )
+    template_kwargs: dict[str, Any] | None = setting(
+        None, """template variables as JSON, such as '{"enable_thinking": false}'"""
+    )
+    max_length: int | None = setting(None, "the most tokens in a prompt with its answer", least=2)
+    max_new_tokens: int | None = setting(None, "the most tokens in a generated answer", least=1)
+
+
+@dataclass(frozen=True)
+class ColumnSettings(Settings):
+    prompt_column: str | None = setting(None, "the column of prompts, if its name is unusual")
+    answer_column: str | None = setting(None, "the column of answers, if its name is unusual")
+
+
+@dataclass(frozen=True)
+class Sampling(Settings):
+    temperature: float = setting(0.0, "0 is greedy", least=0)
+    top_p: float = setting(1.0, "keep the likeliest tokens up to this mass", above=0, most=1)
+    top_k: int = setting(0, "keep this many tokens; 0 keeps all", least=0)
+    verify: Verify = setting("coupled", "coupled gives the same text with any draft or none")
+    seed: int | None = setting(
+        None, "0 by default; generate draws a fresh one", least=0, most=2**63 - 1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.verify not in get_args(Verify):
+            raise InputError(f"--verify must be coupled or rejection, not {self.verify!r}.")
+
+
+@dataclass(frozen=True)
+class PrepareSettings(Settings):
+    answers: Literal["regenerate", "keep"] = setting(
+        "regenerate", "keep uses logged answers as they are"
+    )
+    max_prompts: int | None = setting(None, "prompts to prepare, held-out ones included", least=1)
+    batch_size: int | None = setting(None, "answers generated at once", least=1)
+
+
+@dataclass(frozen=True)
+class DraftSettings(Settings):
+    architecture: Literal["dflash", "dflash2"] | None = setting(None, "dflash2 by default")
+    block_size: int | None = setting(None, "the anchor plus its guesses", least=2, most=64)
+    draft_layers: int | None = setting(None, "the draft's depth", least=1, most=64)
+    target_layer_ids: list[int] | None = setting(None, "the target layers that give features")
+    mask_token_id: int | None = setting(None, "the token that fills a block", least=0)
+
+
+@dataclass(frozen=True)
+class FeatureSettings(Settings):
+    features: Literal["auto", "live", "cache"] = setting(
+        "auto", "auto caches what fits on a CPU, and runs the target live on a GPU"
+    )
+    cache_gb: float = setting(20.0, "the disk budget of the feature cache", least=0)
+
+
+@dataclass(frozen=True)
+class TrainSettings(Settings):
+    steps: int | None = setting(None, "optimizer steps", least=1)
+    global_batch: int | None = setting(None, "sequences per step, over all processes", least=1)
+    micro_batch: int = setting(4, "sequences per forward pass", least=1)
+    anchors: int | None = setting(None, "blocks per sequence", least=1)
+    learning_rate: float | None = setting(None, "the peak rate", above=0)
+    loss_vocabulary: int | None = setting(
+        None, "how many of the commonest tokens the loss covers", least=2
+    )
+    seed: int | None = setting(None, "0 by default", least=0, most=2**63 - 1)
+    checkpoint_every: int = setting(100, "steps between checkpoints", least=1)
+    log_every: int = setting(1, "steps between lines of metrics.jsonl", least=1)
+
+
+@dataclass(frozen=True)
+class EvalSettings(Settings):
+    draft: str | None = setting(None, "the draft: a hub name or a folder")
+    run: str | None = setting(None, "take this run folder's draft and held-out prompts")
+    prompts: list[str] | None = setting(None, "prompt files, each as FILE or NAME=FILE")
+    limit: int | None = setting(None, "use only the first prompts of each file", least=1)
+    timed: int | None = setting(
+        None, "time only this many prompts per file, and decode the rest in batches", least=0
+    )
+    json: str | None = setting(None, "write the results to this file too")
+
+
+@dataclass(frozen=True)
+class GenerateSettings(Settings):
+    prompt: str = setting("", "the user's message")
+    draft: str | None = setting(None, "a hub name or a folder; without one, decode plainly")
+
+
+@dataclass(frozen=True)
+class InspectSettings(Settings):
+    source: str = setting("", "a source folder, a file or a hub dataset")
+    limit: int | None = setting(None, "prompts to show: 3, or all with --json", least=1)
+    json: bool = setting(False, """print one {"messages": [...]} per line""")

@@ -1,0 +1,1 @@
+"""From sources to token shards, and from shards to training batches."""

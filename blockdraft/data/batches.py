@@ -1,0 +1,71 @@
+"""Anchor batches. What a step trains on follows from the seed and the step, never the rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from blockdraft.data.features import Features
+from blockdraft.data.shards import Sample, Samples
+
+
+@dataclass(frozen=True)
+class Anchored:
+    """A sample with the anchors drawn for it. Slot k of a block predicts token anchor + k."""
+
+    sample: Sample
+    anchors: Tensor  # [anchors], sorted
+
+    def slots(self, block_size: int) -> tuple[Tensor, Tensor]:
+        """Each guess's teacher row, and whether it lies in the answer. [anchors, block - 1]"""
+        rows = self.anchors[:, None] + torch.arange(block_size - 1)
+        last = len(self.sample.ids) - 2
+        return rows.clamp(max=last), rows <= last
+
+
+@dataclass(frozen=True)
+class Batch:
+    features: Tensor  # [batch, length, taps * hidden]
+    anchors: Tensor  # [batch, anchors]
+    previous: Tensor  # [batch, anchors, slots]: the token before each slot, the anchor's first
+    trained: Tensor  # [batch, anchors, slots]: false for padding and past the answer's end
+    top_ids: Tensor  # [batch, anchors, slots, top]
+    top_logits: Tensor  # [batch, anchors, slots, top]
+
+
+@lru_cache(maxsize=2)
+def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def draw_step(
+    samples: Samples, seed: int, step: int, sequences: int, anchors: int
+) -> list[Anchored]:
+    """The global batch of a step. An anchor is any answer token that has a successor."""
+    drawn = []
+    for place in range(step * sequences, (step + 1) * sequences):
+        epoch, offset = divmod(place, len(samples))
+        sample = samples[int(epoch_order(seed, epoch, len(samples))[offset])]
+        usable = np.arange(sample.start, len(sample.ids) - 1)
+        chosen = np.random.default_rng([seed, place, 1]).permutation(usable)[:anchors]
+        drawn.append(Anchored(sample, torch.from_numpy(np.sort(chosen))))
+    return drawn
+
+
+def collate(items: Sequence[Anchored], features: Features, block_size: int) -> Batch:
+    parts = []
+    for item in items:
+        if len(item.anchors) == 0:  # an anchor that trains nothing keeps the shapes whole
+            item = Anchored(item.sample, torch.tensor([len(item.sample.ids) - 1]))
+        rows, trained = item.slots(block_size)
+        unique, index = rows.unique(return_inverse=True)
+        taught = features.get(item.sample, unique)
+        context = taught.features[: item.anchors[-1]]
+        tops = taught.top_ids[index], taught.top_logits[index]
+        parts.append((context, item.anchors, item.sample.ids[rows], trained, *tops))
+    columns = (pad_sequence(list(column), batch_first=True) for column in zip(*parts, strict=True))
+    return Batch(*(column.to(features.target.device) for column in columns))

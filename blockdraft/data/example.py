@@ -1,0 +1,65 @@
+"""What every source is read into, and the count of what was left out."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from blockdraft.console import note
+from blockdraft.files import digest
+from blockdraft.model.chat import Message
+
+NAMED_PER_REASON = 5
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    where: str  # the file and line, for messages to the user
+    group: str  # conversations of one group stay on one side of the validation split
+    tools: list[Any] | None = None
+    cut: bool = False  # the log says that its last answer hit a token limit
+
+    def examples(self) -> list["Example"]:
+        """One example for each assistant turn, and one for a last turn that awaits an answer."""
+        turns = [i for i, m in enumerate(self.messages) if i > 0 and m["role"] == "assistant"]
+        if self.messages[-1]["role"] != "assistant":
+            turns.append(len(self.messages))
+        return [Example(self, turn) for turn in turns]
+
+
+@dataclass(frozen=True)
+class Example:
+    """One answer's place in a conversation."""
+
+    conversation: Conversation
+    turn: int
+
+    @property
+    def history(self) -> list[Message]:
+        return self.conversation.messages[: self.turn]
+
+    @property
+    def answer(self) -> Message | None:
+        return next(iter(self.conversation.messages[self.turn :]), None)
+
+    @property
+    def cut(self) -> bool:
+        return self.conversation.cut and self.turn == len(self.conversation.messages) - 1
+
+    def key(self, with_answer: bool) -> str:
+        """Equal for duplicates."""
+        return digest(self.history, self.conversation.tools, self.answer if with_answer else None)
+
+
+@dataclass
+class Skips:
+    """Counts what was skipped and why, and names the first few places of each reason."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    first: str = ""
+
+    def add(self, where: str, reason: str) -> None:
+        self.counts[reason] += 1
+        self.first = self.first or f"{where}: {reason}"
+        if self.counts[reason] <= NAMED_PER_REASON and len(self.counts) <= 4 * NAMED_PER_REASON:
+            note(f"Warning: skipped {where}: {reason}.")

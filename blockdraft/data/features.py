@@ -1,0 +1,101 @@
+"""The target's features for a sample: from a cache on disk, or from the target itself."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from blockdraft.config import FeatureSettings
+from blockdraft.console import note
+from blockdraft.data.shards import Sample
+from blockdraft.errors import InputError
+from blockdraft.files import atomic, digest
+from blockdraft.model.target import Target
+from blockdraft.model.trace import TOP_TOKENS, Trace, trace
+
+VERSION = 1
+GB = 10**9
+SPARE_DISK = GB
+
+
+class Features:
+    """A file is named for all that decides its content, so a stale one is never found.
+
+    The first folder is written, within the budget. The others are other runs' and only read.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        taps: tuple[int, ...],
+        folders: Sequence[Path],
+        settings: FeatureSettings,
+        writers: int = 1,
+    ) -> None:
+        self.target, self.taps, self.folders, self.settings = target, taps, folders, settings
+        on_cpu = target.device.type == "cpu"
+        self.cached = settings.features == "cache" or (settings.features == "auto" and on_cpu)
+        self.used = sum(path.stat().st_size for path in folders[0].glob("*.safetensors"))
+        existing = next(path for path in folders[0].resolve().parents if path.exists())
+        free = shutil.disk_usage(existing).free - SPARE_DISK
+        self.available = max(0, min(int(settings.cache_gb * GB) - self.used, free))
+        self.room = self.available // writers
+
+    def size(self, tokens: int) -> int:
+        """The most bytes that this many tokens take."""
+        return tokens * (2 * len(self.taps) * self.target.shape.hidden_size + 12 * TOP_TOKENS)
+
+    def check_room(self, tokens: int) -> None:
+        """Refuse a cache that was asked for and cannot hold this many more tokens."""
+        if self.settings.features == "cache" and self.size(tokens) > self.available:
+            raise InputError(
+                f"The feature cache needs about {self.size(tokens) / GB:.3g} GB more, and "
+                f"{self.available / GB:.3g} GB is left on the disk and within --cache-gb. "
+                "Make room, or use --features live."
+            )
+
+    def find(self, sample: Sample) -> Path | None:
+        name = self._name(sample)
+        return next((folder / name for folder in self.folders if (folder / name).exists()), None)
+
+    def has_room(self, sample: Sample) -> bool:
+        if self.cached and self.room and self.size(len(sample.ids)) > self.room:
+            note("The feature cache is full, so the target runs live for the rest (--cache-gb).")
+            self.room = 0
+        return self.cached and self.room > 0
+
+    def put(self, sample: Sample, whole: Trace) -> None:
+        """Store the features of all tokens but the last, and the rows that predict the answer."""
+        path = self.folders[0] / self._name(sample)
+        with atomic(path) as scratch:
+            tensors = {name: tensor.cpu() for name, tensor in whole._asdict().items()}
+            save_file(tensors, scratch, metadata={"format_version": str(VERSION)})
+        self.room = max(1, self.room - path.stat().st_size)
+
+    def fill(self, sample: Sample) -> Path | None:
+        """The sample's file, which is written first if it is missing and there is room."""
+        if self.cached and not self.find(sample) and self.has_room(sample):
+            rows = torch.arange(sample.start - 1, len(sample.ids) - 1)
+            self.put(sample, trace(self.target, sample.ids, rows, self.taps))
+        return self.find(sample) if self.cached else None
+
+    def get(self, sample: Sample, rows: Tensor) -> Trace:
+        """Features up to the last of the sorted `rows`, and the target's top tokens at them."""
+        path = self.fill(sample)
+        if path is None:
+            return trace(self.target, sample.ids, rows, self.taps)
+        try:
+            whole = Trace(**load_file(path))
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged. Delete it, and it is made again.") from error
+        kept = rows - (sample.start - 1)
+        parts = whole.features[: rows[-1] + 1], whole.top_ids[kept], whole.top_logits[kept]
+        return Trace(*(part.to(self.target.device) for part in parts))
+
+    def _name(self, sample: Sample) -> str:
+        maker = VERSION, self.target.identity.digest, str(self.target.dtype), self.taps
+        return f"{digest(maker, sample.ids.tolist(), sample.start)}.safetensors"

@@ -1,0 +1,45 @@
+"""Eval results as a table on standard output."""
+
+import sys
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from blockdraft.console import printable
+
+COLUMNS = {
+    "prompts": ("prompts", "d"),
+    "acceptance_length": ("acceptance length", ".2f"),
+    "tokens_per_second": ("tokens/s", ".1f"),
+    "plain_tokens_per_second": ("plain tokens/s", ".1f"),
+    "speedup": ("speed-up", ".2f"),
+}
+
+
+def cell(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def print_table(domains: dict[str, dict[str, Any]]) -> None:
+    table, below = Table("domain", box=box.SIMPLE_HEAD, show_edge=False), []
+    for title, _ in COLUMNS.values():
+        table.add_column(title, justify="right")
+    for name, domain in domains.items():
+        rows = {name: domain}
+        if domain["looping_answers"]:
+            rows["  without loops"] = domain["without_loops"]
+        for label, row in rows.items():
+            cells = (cell(row[key], style) for key, (_, style) in COLUMNS.items())
+            table.add_row(Text(printable(label)), *cells)
+        shares = " ".join(cell(share, ".2f") for share in domain["acceptance_by_position"])
+        below.append(f"{name}: acceptance by position {shares}")
+        below += [
+            f"{name}: prompt {d['prompt']} differs from plain decoding at token {d['position']}, "
+            f"where the top two logits are {d['logit_gap']:.3g} apart"
+            for d in domain.get("differences", [])
+        ]
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    print(printable("\n".join(below)))

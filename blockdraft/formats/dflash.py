@@ -1,0 +1,196 @@
+"""The DFlash and DFlash2 checkpoint, as the `dflash` package and the engines read it."""
+
+import re
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import Qwen3Config
+from transformers.utils import cached_file
+
+from blockdraft.errors import InputError, first_line
+from blockdraft.files import atomic, check_version, read_json, write_json
+from blockdraft.model.draft import Draft
+from blockdraft.model.draft_config import DFlash2Config, DraftConfig
+from blockdraft.model.identity import Identity
+from blockdraft.model.loading import explained, locate
+
+VERSION = 1
+WEIGHTS = "model.safetensors"
+DFLASH, DFLASH2 = "DFlashDraftModel", "DFlash2DraftModel"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a draft of ours remembers: its target, and how its prompts were built."""
+
+    target: Identity
+    chat_template: str | None = None
+    template_kwargs: dict[str, Any] | None = None
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Origin":
+        return cls(Identity(**stored["target"]), stored["chat_template"], stored["template_kwargs"])
+
+
+def config_to_json(config: DraftConfig) -> dict[str, Any]:
+    """Every key is written out, since the readers' defaults differ."""
+    window = next(filter(None, config.windows), None)
+    rope = config.rope_parameters
+    return {
+        "architectures": [DFLASH2 if config.dflash2 else DFLASH],
+        "model_type": "qwen3",
+        "hidden_size": config.hidden_size,
+        "vocab_size": config.vocab_size,
+        "num_hidden_layers": len(config.windows),
+        "num_target_layers": config.num_target_layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+        "intermediate_size": config.mlp_size,
+        "hidden_act": "silu",
+        "attention_bias": config.attention_bias,
+        "rms_norm_eps": config.norm_eps,
+        "tie_word_embeddings": False,
+        "layer_types": ["sliding_attention" if w else "full_attention" for w in config.windows],
+        "use_sliding_window": window is not None,
+        "sliding_window": window,
+        **({} if config.is_causal is None else {"is_causal": config.is_causal}),
+        "max_position_embeddings": config.context_limit,
+        "rope_parameters": rope,
+        # Readers from before transformers 5 know only these two.
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+        "dflash_config": {
+            "block_size": config.block_size,
+            "mask_token_id": config.mask_token_id,
+            "target_layer_ids": list(config.target_layer_ids),
+            "input_embedding_scale": config.input_embedding_scale,
+            "output_multiplier": config.output_multiplier,
+            "final_logit_softcapping": config.softcap,
+            **(asdict(config.dflash2) if config.dflash2 else {}),
+        },
+    }
+
+
+def read_rope(stored: dict[str, Any], where: object) -> dict[str, Any]:
+    rope = {
+        "rope_theta": stored.get("rope_theta"),
+        **(stored.get("rope_scaling") or {}),
+        **(stored.get("rope_parameters") or {}),
+    }
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    if rope["rope_theta"] is None:
+        raise InputError(
+            f"{where} has no rope_theta. Add the base that the draft was trained with."
+        )
+    if rope["rope_type"] not in ("default", "linear", "yarn", "llama3"):
+        raise InputError(f"{where} has rope_type {rope['rope_type']}. Use a draft with fixed RoPE.")
+    return rope
+
+
+def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
+    keys = {**stored, **(stored.get("dflash_config") or {})}
+    architecture = (stored.get("architectures") or [None])[0]
+    if architecture not in (DFLASH, DFLASH2):
+        raise InputError(f"{where} describes {architecture}. Give --draft a DFlash checkpoint.")
+    if keys.get("sample_from_anchor"):
+        raise InputError(
+            f"{where} sets sample_from_anchor, so its anchor slot predicts. "
+            "Use a draft whose guesses start one slot after the anchor."
+        )
+    if keys.get("hidden_act", "silu") != "silu":
+        raise InputError(f"{where} has hidden_act {keys['hidden_act']}. Use a draft with silu.")
+
+    def required(key: str) -> Any:
+        if keys.get(key) is None:
+            raise InputError(
+                f"{where} has no {key}. Add the value that the draft was trained with."
+            )
+        return keys[key]
+
+    rope = read_rope(stored, where)
+    qwen = Qwen3Config(**{key: value for key, value in stored.items() if "rope" not in key})
+    dflash2 = None
+    if architecture == DFLASH2:
+        dflash2 = DFlash2Config(*(required(item.name) for item in fields(DFlash2Config)))
+    return DraftConfig(
+        hidden_size=qwen.hidden_size,
+        vocab_size=qwen.vocab_size,
+        num_target_layers=required("num_target_layers"),
+        target_layer_ids=tuple(required("target_layer_ids")),
+        block_size=keys.get("block_size", 16),
+        mask_token_id=required("mask_token_id"),
+        heads=qwen.num_attention_heads,
+        kv_heads=qwen.num_key_value_heads,
+        head_dim=qwen.head_dim,
+        mlp_size=qwen.intermediate_size,
+        windows=tuple(
+            qwen.sliding_window if kind == "sliding_attention" else None
+            for kind in qwen.layer_types
+        ),
+        rope_parameters=rope,
+        context_limit=qwen.max_position_embeddings,
+        dflash2=dflash2,
+        is_causal=stored.get("is_causal"),
+        attention_bias=qwen.attention_bias,
+        norm_eps=qwen.rms_norm_eps,
+        input_embedding_scale=keys.get("input_embedding_scale", 1.0),
+        output_multiplier=keys.get("output_multiplier", 1.0),
+        softcap=keys.get("final_logit_softcapping"),
+    )
+
+
+def save_draft(draft: Draft, origin: Origin, folder: Path) -> None:
+    # Engines name the codebooks without ".weight".
+    tensors = {
+        name.replace("_codebook.weight", "_codebook"): tensor.contiguous().cpu()
+        for name, tensor in draft.state_dict().items()
+    }
+    with atomic(folder / WEIGHTS) as scratch:
+        save_file(tensors, scratch, metadata={"format": "pt"})
+    stored = config_to_json(draft.config)
+    stored["dtype"] = str(draft.fc.weight.dtype).removeprefix("torch.")
+    stored["blockdraft"] = {"format_version": VERSION, **asdict(origin)}
+    write_json(folder / "config.json", stored)
+
+
+def read_config(name: str) -> tuple[DraftConfig, Origin | None]:
+    """A draft's shape and origin, without loading its weights."""
+    with explained(name, "--draft"):
+        path = Path(cached_file(locate(name, "--draft"), "config.json"))
+    stored = read_json(path)
+    try:
+        if ours := stored.get("blockdraft"):
+            check_version(ours["format_version"], VERSION, path)
+        return config_from_json(stored, path), Origin.from_json(ours) if ours else None
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged at {first_line(error)}. Restore the file.") from error
+
+
+def load_draft(name: str) -> Draft:
+    config, _ = read_config(name)
+    location, tensors = locate(name, "--draft"), {}
+    with explained(name, "--draft"):
+        index = cached_file(
+            location, f"{WEIGHTS}.index.json", _raise_exceptions_for_missing_entries=False
+        )
+        for file in set(read_json(Path(index))["weight_map"].values()) if index else [WEIGHTS]:
+            path = cached_file(location, file)
+            if path is None:
+                raise FileNotFoundError(f"it has no {file}")
+            tensors |= load_file(path)
+    tensors = {re.sub("_codebook$", "_codebook.weight", k): v for k, v in tensors.items()}
+    with torch.random.fork_rng(devices=[]):
+        draft = Draft(config)
+    needed = {key: tensor.shape for key, tensor in draft.state_dict().items()}
+    found = {key: tensor.shape for key, tensor in tensors.items()}
+    if wrong := sorted(key for key in needed | found if needed.get(key) != found.get(key)):
+        raise InputError(
+            f"The weights of {name} do not match its config.json, starting with {wrong[0]}. "
+            "Restore the files that were saved together."
+        )
+    draft.load_state_dict(tensors, assign=True)
+    return draft.requires_grad_(False)

@@ -1,0 +1,1 @@
+"""Sampling, verification rules and the decoding loop."""

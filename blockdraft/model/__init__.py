@@ -1,0 +1,1 @@
+"""The target adapter and the draft network."""

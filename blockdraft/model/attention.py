@@ -1,0 +1,78 @@
+"""The target's attention, over our cache.
+
+transformers lets a model's attention be swapped for a function. Ours owns the cache and the mask,
+so one piece of code gives every family rows of different lengths and a free rollback.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from blockdraft.model.cache import KVCache, Span
+
+NAME = "blockdraft"
+
+
+@dataclass
+class Pass:
+    """What all layers of one forward pass share."""
+
+    span: Span
+    cache: KVCache | None
+    windows: list[int | None]  # each layer's sliding window
+    masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
+        """The additive causal mask. [batch, 1, groups * width, end]"""
+        if (window, groups) not in self.masks:
+            positions = self.span.positions.repeat(1, groups)[:, None, :, None]
+            age = positions - torch.arange(self.span.end, device=positions.device)
+            hidden = age < 0 if window is None else (age < 0) | (age >= window)
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self.masks[window, groups] = mask
+        return self.masks[window, groups]
+
+
+def attend(
+    module: nn.Module,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    blockdraft_pass: Pass,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """[batch, heads, width, dim] -> [batch, width, heads, dim]"""
+    layer: Any = module.layer_idx
+    span, cache = blockdraft_pass.span, blockdraft_pass.cache
+    window = blockdraft_pass.windows[layer]
+    batch, heads, width, dim = queries.shape
+    if cache is not None:
+        cache.write(layer, span, keys, values)
+        keys, values = cache.read(layer, span)
+    if span.end == width <= (window or width) and softcap is None:
+        mixed = scaled_dot_product_attention(
+            queries, keys, values, is_causal=True, scale=scaling, enable_gqa=True
+        )
+        return mixed.transpose(1, 2).contiguous(), None
+
+    # Heads that share keys become extra query rows, so the cache is read once and never copied.
+    groups = heads // keys.shape[1]
+    queries = queries.reshape(batch, -1, groups * width, dim)
+    mask = blockdraft_pass.mask(window, groups, queries.dtype)
+    if softcap is None:
+        mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
+    else:
+        scores = queries @ keys.mT * (scaling or dim**-0.5)
+        mixed = (torch.tanh(scores / softcap) * softcap + mask).softmax(dim=-1) @ values
+    return mixed.reshape(batch, heads, width, -1).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(NAME, attend)

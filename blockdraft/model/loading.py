@@ -1,0 +1,88 @@
+"""Find a target's files and load them, with no pickle and no remote code."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from blockdraft.config import Precision
+from blockdraft.errors import InputError, first_line
+from blockdraft.model.target import Target, TargetShape
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def default_device() -> torch.device:
+    if not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if fast else torch.float32
+    if precision not in ("fp32", "bf16"):
+        raise InputError(f"--precision must be auto, fp32 or bf16, not {precision!r}.")
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def locate(name: str, option: str) -> str:
+    """A folder's absolute path, or a hub name as it is."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        if not (path / "config.json").is_file():
+            raise InputError(f"{name} has no config.json. Give {option} a model's own folder.")
+        return str(path.resolve())
+    if path.exists() or not HUB_NAME.fullmatch(name):
+        raise InputError(f"{name} is not a folder. Give {option} a model folder or a hub name.")
+    return name
+
+
+@contextmanager
+def explained(name: str, option: str) -> Iterator[None]:
+    """Turn a library's failure to find or read a model into bad input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot load {name}: {first_line(error)}. "
+            f"Give {option} a folder or a hub name with safetensors weights."
+        ) from error
+
+
+def load_shape(name: str) -> TargetShape:
+    with explained(name, "--target"):
+        config = AutoConfig.from_pretrained(locate(name, "--target"), trust_remote_code=False)
+    return TargetShape.of(name, config)
+
+
+def load_tokenizer(name: str) -> Any:
+    with explained(name, "--target"):
+        return AutoTokenizer.from_pretrained(locate(name, "--target"), trust_remote_code=False)
+
+
+def load_target(name: str, precision: Precision = "auto") -> Target:
+    name, device = locate(name, "--target"), default_device()
+    with explained(name, "--target"):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=pick_dtype(precision, device),
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:
+        raise InputError(
+            f"{name} lacks the weight {min(report['missing_keys'])}, which would be left random. "
+            "Give --target a whole causal language model."
+        )
+    return Target(model.to(device), name)

@@ -1,0 +1,97 @@
+"""The eval stage: a draft and prompts to acceptance and speed."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from blockdraft.budget import Budget
+from blockdraft.config import ColumnSettings, Sampling
+from blockdraft.data.answers import encode_prompt
+from blockdraft.data.example import Conversation, Skips
+from blockdraft.data.shards import Samples
+from blockdraft.data.sources import read_source
+from blockdraft.errors import InputError
+from blockdraft.eval.measure import measure
+from blockdraft.inference.loop import Decoder, Request
+from blockdraft.model.chat import Chat, Refused
+from blockdraft.pipeline.train import data_folder
+from blockdraft.train import checkpoint
+
+SCHEMA_VERSION = 1
+HELD_OUT = "held_out"
+
+
+def read_prompt_files(
+    options: list[str], columns: ColumnSettings, taken: list[str]
+) -> dict[str, list[Conversation]]:
+    """Each [NAME=]FILE under its name, or else its stem."""
+    domains: dict[str, list[Conversation]] = {}
+    for option in options:
+        name, named, source = option.partition("=")
+        if not named or Path(option).exists():
+            name, source = Path(option.removesuffix(".gz")).stem or option, option
+        if name in domains or name in taken:
+            raise InputError(f"Two sets of prompts are named {name}. Name one as NAME={source}.")
+        domains[name] = read_source(source, columns, False, Skips())
+    return domains
+
+
+def first_turns(
+    conversations: list[Conversation], chat: Chat, max_length: int, limit: int | None
+) -> list[list[int]]:
+    prompts: list[list[int]] = []
+    skips = Skips()
+    for conversation in conversations:
+        try:
+            prompts.append(encode_prompt(conversation.examples()[0], chat, max_length).prompt)
+        except Refused as error:
+            skips.add(conversation.where, str(error))
+        if len(prompts) == limit:
+            break
+    if not prompts:
+        raise InputError(f"No prompt can be used ({skips.first}). Name other --prompts.")
+    return prompts
+
+
+def held_out_prompts(run: Path) -> list[list[int]]:
+    """Those of the data that the run trained on, which may be other runs'."""
+    found = checkpoint.latest(run / "checkpoints")
+    folders = [data_folder(name) for name in (found and found[1].data) or [run]]
+    # A shard is sorted by length, and a limit should not pick the shortest prompts alone.
+    samples = sorted(
+        Samples(folders, held_out=True), key=lambda sample: int(sample.ids.sum()) % 997
+    )
+    return [sample.prompt for sample in samples]
+
+
+@dataclass(frozen=True)
+class EvalStage:
+    sampling: Sampling
+    max_new_tokens: int
+    max_length: int | None = None
+    timed: int | None = None
+
+    def run(
+        self, decoder: Decoder, domains: dict[str, list[list[int]]], budget: Budget
+    ) -> dict[str, Any]:
+        seed, target = self.sampling.seed or 0, decoder.target
+        limit = self.max_length or target.shape.context_limit
+        results = {}
+        for name, prompts in domains.items():
+            requests = [
+                Request(prompt, max(1, min(self.max_new_tokens, limit - len(prompt))), seed + n)
+                for n, prompt in enumerate(prompts)
+            ]
+            results[name] = measure(name, decoder, requests, self.timed, budget)
+        settings = {
+            **asdict(replace(self.sampling, seed=seed)),
+            "max_new_tokens": self.max_new_tokens,
+            "block_size": decoder.block_size,
+            "target": target.identity.name,
+            "dtype": str(target.dtype).removeprefix("torch."),
+            "device": target.device.type,
+            "threads": torch.get_num_threads(),
+        }
+        return {"schema_version": SCHEMA_VERSION, "settings": settings, "domains": results}

@@ -1,0 +1,1 @@
+"""Distillation: the loss, the optimizer, checkpoints and the training loop."""

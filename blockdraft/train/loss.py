@@ -1,0 +1,79 @@
+"""Distillation from the target's likeliest tokens, a chunk of slots at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TEACHER_TEMPERATURE = 0.5
+LOGITS_PER_CHUNK = {"cpu": 2**20, "cuda": 2**27}
+
+
+def slot_weights(block_size: int) -> Tensor:
+    """Later guesses count only if earlier ones stand, so they weigh less (the DFlash paper)."""
+    decay = 1 + 3 * block_size / 8
+    return torch.exp(-torch.arange(block_size - 1) / decay)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, mass: Tensor) -> Tensor:
+    """Summed over rows, against `mass` on `labels`. [rows, vocabulary], [rows, top] twice"""
+    return -(logits.float().log_softmax(dim=-1).gather(-1, labels) * mass).sum()
+
+
+class ChunkedSum(torch.autograd.Function):
+    """The sum of `term` over chunks of rows, with each chunk's gradient taken on the spot.
+
+    No chunk's logits outlive it, and unlike with checkpointing none is computed twice.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, term: Callable[..., Tensor], size: int, shared: Tensor, *rows: Tensor
+    ) -> Tensor:
+        total = shared.new_zeros((), dtype=torch.float32)
+        shared_gradient = torch.zeros_like(shared, dtype=torch.float32)
+        row_gradients = [torch.zeros_like(tensor) for tensor in rows]
+        for start in range(0, len(rows[0]), size):
+            chunk = slice(start, start + size)
+            inputs = [t.detach().requires_grad_() for t in (shared, *(r[chunk] for r in rows))]
+            with torch.enable_grad():
+                value = term(chunk, *inputs)
+            first, *others = torch.autograd.grad(value, inputs, materialize_grads=True)
+            total += value.detach()
+            shared_gradient += first
+            for gradient, part in zip(row_gradients, others, strict=True):
+                gradient[chunk] = part
+        ctx.save_for_backward(shared_gradient.to(shared.dtype), *row_gradients)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient * outer[0] for gradient in ctx.saved_tensors)
+
+
+def distillation_loss(
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    queries: Tensor,
+    successors: Tensor,
+    labels: Tensor,
+    mass: Tensor,
+    chunk_rows: int | None = None,
+) -> Tensor:
+    """Half on the plain logits and half on the logits with the selector's scores.
+
+    hidden [rows, hidden], queries [rows, rank], successors [vocabulary, rank]; labels and their
+    weighted mass [rows, top]. A draft without a selector has rank 0.
+    """
+
+    def term(chunk: slice, successors: Tensor, hidden: Tensor, queries: Tensor) -> Tensor:
+        logits = head(hidden)
+        plain = cross_entropy(logits, labels[chunk], mass[chunk])
+        if queries.shape[1] == 0:
+            return plain
+        selected = torch.addmm(logits, queries, successors.T)
+        return (plain + cross_entropy(selected, labels[chunk], mass[chunk])) / 2
+
+    size = chunk_rows or max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(successors))
+    return ChunkedSum.apply(term, size, successors, hidden, queries)

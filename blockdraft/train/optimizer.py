@@ -1,0 +1,71 @@
+"""Muon for the matrices, AdamW for the rest, and their schedule."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blockdraft.train.student import Student
+
+WARMUP_STEPS = 10
+DECAY_SHARE = 0.6
+MOMENTUM = 0.9
+WEIGHT_DECAY = 0.05
+ITERATIONS = 4
+
+
+def rate_factor(step: int, steps: int | None) -> float:
+    """Warm up, hold, then fall linearly. While it holds, the count of steps may still be open."""
+    falling = 1.0 if steps is None else (steps - step) / (DECAY_SHARE * steps)
+    return min(1.0, (step + 1) / WARMUP_STEPS, falling)
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Push the singular values towards 1, by Muon's Newton-Schulz iteration (Jordan, 2024)."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    wide = matrix.T if tall else matrix
+    wide = wide / wide.norm().clamp(min=1e-12)
+    if wide.is_cuda:
+        wide = wide.bfloat16()
+    for _ in range(ITERATIONS):
+        gram = wide @ wide.T
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        wide = torch.addmm(wide, polynomial, wide, beta=3.4445)
+    return wide.T if tall else wide
+
+
+class Muon(torch.optim.Optimizer):
+    """torch's own Muon always iterates in bf16, which most CPUs emulate very slowly."""
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
+        super().__init__(groups, {"lr": lr, "scale": 1.0})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                state = self.state[weight]
+                if not state:
+                    state["momentum"] = torch.zeros_like(weight)
+                state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
+                update = orthogonalize(weight.grad.lerp(state["momentum"], MOMENTUM))
+                size = 0.2 * max(weight.shape) ** 0.5 * group["scale"]  # AdamW's usual RMS
+                weight.mul_(1 - group["lr"] * WEIGHT_DECAY).sub_(update, alpha=group["lr"] * size)
+
+
+def make_optimizers(student: Student, lr: float) -> list[torch.optim.Optimizer]:
+    """Layers write to a stream that starts at the embedding's scale, so their steps match it."""
+    writers, matrices, others = [], [], []
+    for name, weight in student.named_parameters():
+        if "o_proj" in name or "down_proj" in name:
+            writers.append(weight)
+        elif weight.ndim == 2 and "conv" not in name and "selector" not in name:
+            matrices.append(weight)
+        else:
+            others.append(weight)
+    table = student.target.embedding
+    scale = float(table[:: max(1, len(table) // 4096)].float().square().mean().sqrt())
+    return [
+        Muon([{"params": matrices}, {"params": writers, "scale": scale}], lr),
+        torch.optim.AdamW(others, lr, betas=(0.9, 0.95), weight_decay=0.0),
+    ]

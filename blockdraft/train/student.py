@@ -1,0 +1,106 @@
+"""A draft as it is trained: with aids that fold into standard weights when it is saved."""
+
+import torch
+from torch import Tensor, nn
+
+from blockdraft.data.batches import Batch
+from blockdraft.data.features import Features
+from blockdraft.data.shards import Samples
+from blockdraft.model.draft import Draft
+from blockdraft.model.draft_config import DraftConfig
+from blockdraft.model.target import Target, shape_logits
+from blockdraft.train.loss import TEACHER_TEMPERATURE, distillation_loss, slot_weights
+
+CALIBRATION_SAMPLES = 8
+COUNTED_SAMPLES = 20_000
+
+
+class FactoredCodebook(nn.Module):
+    """A learned map of the target's centred embedding, so that rare tokens get sensible rows."""
+
+    def __init__(self, table: Tensor, rank: int) -> None:
+        super().__init__()
+        self.table = table
+        self.centre = table.mean(dim=0, dtype=torch.float32)
+        self.spread = float(table.std(dim=0).float().square().mean().sqrt())
+        self.projection = nn.Linear(table.shape[1], rank, bias=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.projection((self.table[ids] - self.centre) / self.spread)
+
+
+class Student(nn.Module):
+    feature_scale: Tensor  # features have outlier channels, so each is divided by its RMS
+    shortlist: Tensor  # the commonest tokens, which alone the loss covers
+
+    def __init__(self, config: DraftConfig, target: Target, loss_vocabulary: int) -> None:
+        super().__init__()
+        self.draft, self.target = Draft(config), target
+        self.register_buffer("feature_scale", torch.ones(self.draft.fc.in_features))
+        self.register_buffer("shortlist", torch.arange(min(loss_vocabulary, config.vocab_size)))
+        if (selector := self.draft.candidate_selector) is not None:
+            rank = selector.hidden_projection.out_features
+            selector.predecessor_codebook = FactoredCodebook(target.embedding, rank)
+            selector.successor_codebook = FactoredCodebook(target.embedding, rank)
+        for name, weight in self.draft.named_parameters():
+            if any(part in name for part in ("o_proj", "down_proj", "successor_codebook")):
+                nn.init.zeros_(weight)
+        self.to(target.device)
+
+    @torch.no_grad()
+    def calibrate(self, samples: Samples, features: Features) -> None:
+        """Measure the features' scale and the commonest tokens, once, before the first step."""
+        counts = torch.zeros(self.draft.config.vocab_size, dtype=torch.long)
+        for index in range(0, len(samples), -(-len(samples) // COUNTED_SAMPLES)):
+            sample = samples[index]
+            counts.index_add_(0, sample.ids, (torch.arange(len(sample.ids)) >= sample.start).long())
+        commonest = counts.argsort(descending=True, stable=True)[: len(self.shortlist)]
+        self.shortlist.copy_(commonest.sort().values)
+        squares = []
+        for index in range(min(CALIBRATION_SAMPLES, len(samples))):
+            sample = samples[index]
+            seen = features.get(sample, torch.tensor([len(sample.ids) - 2])).features
+            # The first position is an attention sink, with values far beyond all others'.
+            squares.append(seen[min(1, len(seen) - 1) :].float().square().mean(dim=0))
+        mean = torch.stack(squares).mean(dim=0)
+        self.feature_scale.copy_((mean + 1e-4 * mean.median() + 1e-12).rsqrt())
+
+    def states(self, batch: Batch) -> Tensor:
+        """[batch, anchors, slots, hidden]"""
+        positions = torch.arange(batch.features.shape[1], device=batch.features.device)[None]
+        context = self.draft.context(batch.features * self.feature_scale, positions)
+        return self.draft(self.target.embedding, batch.previous[..., 0], batch.anchors, context)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The batch's weighted sum of losses. The caller divides by the whole step's weight."""
+        config, selector, trained = self.draft.config, self.draft.candidate_selector, batch.trained
+        hidden = self.states(batch)[trained]
+        weights = slot_weights(config.block_size).to(hidden.device).expand(trained.shape)[trained]
+        top_ids = batch.top_ids[trained]
+        labels = torch.searchsorted(self.shortlist, top_ids).clamp(max=len(self.shortlist) - 1)
+        mass = (batch.top_logits[trained] / TEACHER_TEMPERATURE).softmax(dim=-1)
+        mass = mass * (self.shortlist[labels] == top_ids) * weights[:, None]
+        head = self.target.head_weight[self.shortlist]
+        queries, successors = hidden[:, :0], head[:, :0]
+        if selector is not None:
+            queries = selector.query(hidden, batch.previous[trained])
+            successors = selector.successor_codebook(self.shortlist)
+
+        def logits(states: Tensor) -> Tensor:
+            return shape_logits(states @ head.T, config.output_multiplier, config.softcap)
+
+        return distillation_loss(logits, hidden, queries, successors, labels, mass)
+
+    @torch.no_grad()
+    def folded(self) -> Draft:
+        """The same function in standard weights."""
+        tensors = self.draft.state_dict()
+        tensors["fc.weight"] = tensors["fc.weight"] * self.feature_scale
+        every_token = torch.arange(self.draft.config.vocab_size, device=self.target.device)
+        for name, module in self.draft.named_modules():
+            if isinstance(module, FactoredCodebook):
+                del tensors[f"{name}.projection.weight"]
+                tensors[f"{name}.weight"] = torch.cat([*map(module, every_token.split(8192))])
+        draft = Draft(self.draft.config)
+        draft.load_state_dict(tensors)
+        return draft
