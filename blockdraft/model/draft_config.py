@@ -96,7 +96,7 @@ def derive_config(
         head_dim=target.head_dim,
         mlp_size=target.mlp_size,
         windows=(None,) * (asked.draft_layers or depth),
-        rope_parameters={"rope_type": "default", "rope_theta": target.rope_theta},
+        rope_parameters={"rope_theta": target.rope_theta, "rope_type": "default"},
         context_limit=target.context_limit,
         dflash2=None if asked.architecture == "dflash" else dflash2,
         output_multiplier=target.output_multiplier,

@@ -1,0 +1,41 @@
+#!/bin/sh
+# Install blockdraft into .venv (or $VENV) with the torch build that suits this machine.
+# With --dev, add what the tests and linters need.
+set -eu
+
+source=$(cd "$(dirname "$0")" && pwd)
+venv=${VENV:-$source/.venv}
+python=$venv/bin/python
+
+case "${1:-}" in
+"" | --dev) ;;
+*) echo "install.sh: unknown option $1. The only option is --dev." >&2 && exit 2 ;;
+esac
+if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "install.sh: blockdraft needs Python 3.11 or later. Name one in PYTHON." >&2
+    exit 2
+fi
+[ -x "$python" ] || "${PYTHON:-python3}" -m venv "$venv"
+
+install() { "$python" -m pip install --quiet --disable-pip-version-check "$@"; }
+has_gpu() { nvidia-smi -L >/dev/null 2>&1 || [ -e /dev/kfd ]; }
+
+# On Linux a plain `pip install torch` takes gigabytes of CUDA, whatever the machine has.
+install_torch() {
+    if ! has_gpu && install "torch==2.13.0+cpu" 2>/dev/null; then
+        return
+    fi
+    install uv
+    "$python" -m uv pip install --python "$python" --torch-backend auto "torch>=2.11,<3" ||
+        echo "install.sh: no build for this machine was found, so pip picks one." >&2
+}
+
+echo "Installing torch" >&2
+"$python" -m pip show --quiet torch 2>/dev/null || install_torch
+echo "Installing blockdraft" >&2
+if [ "${1:-}" = --dev ]; then
+    install --editable "$source[dev]"
+    install --no-deps "dflash==0.1.0" # the tests' reference; it pins an older transformers
+else
+    install "$source"
+fi

@@ -1,0 +1,27 @@
+import torch
+
+from blockdraft.data.batches import Anchored, collate, draw_step
+from tests import tiny
+
+
+def test_slots_learn_from_the_row_before_them_and_never_past_the_answer(tmp_path):
+    model, sample = tiny.model(), tiny.sample(5, 3)
+    features = tiny.features(tiny.student(tiny.target(model)), tmp_path)
+    batch = collate([Anchored(sample, torch.tensor([5]))], features, block_size=4)
+    assert batch.trained.flatten().tolist() == [True, True, False]
+    top = model(sample.ids[None]).logits[0, 5:7].topk(8)
+    assert torch.equal(batch.top_ids[0, 0, :2], top.indices)
+    torch.testing.assert_close(batch.top_logits[0, 0, :2], top.values, atol=1e-4, rtol=1e-4)
+
+
+def test_an_epoch_visits_each_sample_once_with_fresh_anchors_in_its_answer():
+    samples = [tiny.sample(4, 30, seed) for seed in range(6)]
+    epochs = [
+        {id(d.sample): d.anchors.tolist() for s in steps for d in draw_step(samples, 0, s, 2, 8)}
+        for steps in (range(3), range(3, 6))
+    ]
+    assert set(epochs[0]) == set(epochs[1]) == set(map(id, samples))
+    for key, anchors in epochs[0].items():
+        assert len(set(anchors)) == 8
+        assert set(anchors) <= set(range(4, 33))
+        assert anchors != epochs[1][key]

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from blockdraft.budget import Budget
+from blockdraft.config import Sampling
+from blockdraft.eval.acceptance import acceptance, loops
+from blockdraft.eval.measure import first_difference, measure
+from blockdraft.inference.loop import Answer, Decoder, Request
+from blockdraft.inference.rules import rule_for
+from tests import tiny
+
+REQUEST = Request(tiny.ids(6).tolist(), 200)
+
+
+def test_acceptance_counts_verification_passes_and_leaves_out_the_prefill():
+    answers = [Answer(0, REQUEST, 0, [0] * 6, [4, 1]), Answer(1, REQUEST, 0, [0] * 4, [2, 1])]
+    assert acceptance(answers, block_size=4) == {
+        "prompts": 2,
+        "tokens": 10,
+        "target_passes": 4,
+        "acceptance_length": 2.0,
+        "acceptance_by_position": [0.5, 0.25, 0.25],
+    }
+
+
+@pytest.mark.parametrize(("period", "expected"), [(79, True), (80, False)])
+def test_an_answer_loops_when_under_80_percent_of_its_windows_are_distinct(period, expected):
+    assert loops([index % period for index in range(107)]) == expected
+
+
+def test_plain_decoding_scores_exactly_one():
+    result = measure("", Decoder(tiny.target(), rule_for(Sampling())), [REQUEST], 0, Budget(None))
+    assert (result["acceptance_length"], result["target_passes"]) == (1.0, 199)
+
+
+def test_a_difference_is_reported_with_the_gap_between_the_top_logits():
+    model, tokens = tiny.model(), tiny.ids(5).tolist()
+    plain, ours = (Answer(0, REQUEST, 0, each) for each in (tokens, [*tokens[:3], 0, 0]))
+    best, second = (
+        model(tiny.ids(9).new_tensor([REQUEST.prompt + tokens[:3]])).logits[0, -1].topk(2)[0]
+    )
+    found = first_difference(tiny.target(model), ours, plain)
+    assert found == {"position": 3, "logit_gap": pytest.approx((best - second).item(), abs=1e-4)}
+
+
+def test_in_bf16_the_report_lists_exactly_the_answers_that_differ():
+    target = tiny.target(tiny.model(initializer_range=0.1).bfloat16())
+    decoder = Decoder(target, rule_for(Sampling()), tiny.draft(target))
+    requests = [Request(tiny.ids(6, seed).tolist(), 200) for seed in range(2)]
+    ours, plain = decoder.answers(requests), Decoder(target, decoder.rule).answers(requests)
+    differing = [a.index + 1 for a, b in zip(ours, plain, strict=True) if a.tokens != b.tokens]
+    found = measure("", decoder, requests, None, Budget(None))["differences"]
+    assert [each["prompt"] for each in found] == differing
+    assert all(each["logit_gap"] < 0.1 for each in found)
+
+
+def test_eval_gives_one_entry_for_each_file_as_a_table_and_as_json(cli, trained, prompts, tmp_path):
+    flags = "--limit", 6, "--timed", 2, "--max-new-tokens", 16, "--json", tmp_path / "out.json"
+    shown = cli("eval", "--run", trained, "--prompts", prompts, f"[b]again={prompts}", *flags)
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert (results["schema_version"], results["settings"]["temperature"]) == (1, 0)
+    assert list(results["domains"]) == ["held_out", "counting", "[b]again"]
+    domain = results["domains"]["counting"]
+    assert (domain["prompts"], domain["timed_prompts"], domain["differences"]) == (6, 2, [])
+    assert domain["acceptance_length"] == (domain["tokens"] - 6) / domain["target_passes"] > 1.5
+    assert domain["acceptance_length"] == pytest.approx(1 + sum(domain["acceptance_by_position"]))
+    assert domain["speedup"] == domain["tokens_per_second"] / domain["plain_tokens_per_second"]
+    row = next(line for line in shown.out.splitlines() if "[b]again" in line)
+    assert f"{domain['acceptance_length']:.2f}" in row

@@ -1,0 +1,136 @@
+"""Whatever the draft proposes, the output must follow the target's distribution."""
+
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import chisquare
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from blockdraft.config import Sampling
+from blockdraft.inference.loop import Decoder, Request
+from blockdraft.inference.rules import Coupled, Proposal, Rejection, rule_for
+from blockdraft.inference.sampling import noise_keys, warp
+from tests import tiny
+
+VERIFY = ["coupled", "rejection"]
+TOKENS, LENGTH, PROMPT = 4, 4, [1, 3, 2]
+
+
+def reference_probabilities(logits, sampling):
+    scores = TemperatureLogitsWarper(sampling.temperature)(None, logits.double())
+    if sampling.top_k:
+        scores = TopKLogitsWarper(sampling.top_k)(None, scores)
+    return TopPLogitsWarper(sampling.top_p)(None, scores).softmax(dim=-1)
+
+
+def p_value(outcomes, probabilities):
+    """Pearson's test, with the rare outcomes pooled. An impossible one fails it outright."""
+    observed = outcomes.bincount(minlength=len(probabilities)).double()
+    expected = probabilities.double() / probabilities.double().sum() * len(outcomes)
+    if observed[expected == 0].any():
+        return 0.0
+    rare = expected < 5
+    observed, expected = (torch.cat([x[~rare], x[rare].sum()[None]]) for x in (observed, expected))
+    return chisquare(observed[expected > 0], expected[expected > 0]).pvalue
+
+
+def sequence_p_value(rule, architecture="dflash2"):
+    """Sample whole answers through the loop, against every sequence's exact probability."""
+    model = tiny.model(vocab_size=TOKENS, initializer_range=0.15)
+    sequences = torch.tensor(list(product(range(TOKENS), repeat=LENGTH)))
+    inputs = torch.cat([torch.tensor(PROMPT).expand(len(sequences), -1), sequences], dim=1)
+    logits = model(inputs).logits[:, len(PROMPT) - 1 : -1].detach()
+    steps = reference_probabilities(logits.flatten(0, 1), rule.sampling)
+    exact = steps.gather(-1, sequences.view(-1, 1)).view(-1, LENGTH).prod(dim=1)
+
+    target = tiny.target(model)
+    draft = tiny.draft(target, architecture=architecture, block_size=3, layers=1)
+    for weight in draft.candidate_selector.parameters() if draft.candidate_selector else ():
+        weight *= 0.4  # a draft that is sure of itself would hardly be sampled
+    requests = [Request(PROMPT, LENGTH, seed) for seed in range(2000)]
+    answers = Decoder(target, rule, draft).answers(requests, batch_size=500)
+    assert {count for answer in answers for count in answer.produced} == {1, 2, 3}
+    tokens = torch.tensor([answer.tokens for answer in answers])
+    return p_value(tokens @ TOKENS ** torch.arange(LENGTH).flip(0), exact)
+
+
+@pytest.mark.parametrize("verify", VERIFY)
+@pytest.mark.parametrize(
+    ("architecture", "filters"),
+    [("dflash2", {"temperature": 1.0}), ("dflash", {"temperature": 0.8, "top_k": 3, "top_p": 0.9})],
+)
+def test_sampled_sequences_follow_the_exact_distribution(verify, architecture, filters):
+    assert sequence_p_value(rule_for(Sampling(verify=verify, **filters)), architecture) > 0.001
+
+
+class GuessesByArgmax(Rejection):
+    """Wrong: the acceptance test uses a q that the guess was not drawn from."""
+
+    def guess(self, logits, candidates, keys):
+        return logits.argmax(dim=-1)
+
+
+class KeepsEveryFirstGuess(Coupled):
+    """Wrong: the first guess stands whatever the target chose."""
+
+    def verify(self, logits, proposal, keys):
+        tokens, counts = super().verify(logits, proposal, keys)
+        tokens[:, : proposal.guesses[:, :1].shape[1]] = proposal.guesses[:, :1]
+        return tokens, counts
+
+
+@pytest.mark.parametrize("wrong", [GuessesByArgmax, KeepsEveryFirstGuess])
+def test_the_same_test_fails_for_a_wrong_rule(wrong):
+    assert sequence_p_value(wrong(Sampling(temperature=1.0))) < 1e-6
+
+
+def one_round(rule, p, q, candidates, draws):
+    """One guess and its verification, for many seeds."""
+    keys = noise_keys(torch.arange(draws), torch.arange(2).expand(draws, 2))
+    candidates = torch.tensor(candidates).expand(draws, -1)
+    logits = torch.tensor(q).log()[candidates]
+    guesses = candidates.gather(-1, rule.guess(logits, candidates, keys[:, 0])[:, None])
+    proposal = Proposal(guesses, candidates[:, None], logits[:, None])
+    return rule.verify(torch.tensor(p).log().expand(draws, 2, -1), proposal, keys)
+
+
+@pytest.mark.parametrize("verify", VERIFY)
+@pytest.mark.parametrize(
+    ("p", "q", "candidates"),
+    [
+        ((0.5, 0.3, 0.2), (0.2, 0.3, 0.5), [2]),
+        ((0.5, 0.3, 0.2), (0.2, 0.3, 0.5), [2, 1]),
+        ((0.5, 0.3, 0.2), (0.2, 0.3, 0.5), [1, 2, 0]),
+        ((0.1, 0.5, 0.4), (0.6, 0.35, 0.05), [0, 1, 2]),
+    ],
+)
+def test_a_token_follows_the_target_however_the_guess_is_drawn(verify, p, q, candidates):
+    tokens, _ = one_round(rule_for(Sampling(1.0, verify=verify)), p, q, candidates, 100_000)
+    assert p_value(tokens[:, 0], torch.tensor(p)) > 0.001
+
+
+@pytest.mark.parametrize(("verify", "agreement"), [("coupled", 0.63), ("rejection", 0.70)])
+def test_guesses_stand_as_often_as_theory_says(verify, agreement):
+    rule = rule_for(Sampling(1.0, verify=verify))
+    _, counts = one_round(rule, (0.5, 0.3, 0.2), (0.2, 0.3, 0.5), [2, 0, 1], 100_000)
+    assert float((counts == 2).float().mean()) == pytest.approx(agreement, abs=0.01)
+
+
+@pytest.mark.parametrize("verify", VERIFY)
+@pytest.mark.parametrize(("q", "count"), [((0.01, 0.01, 0.98), 1), ((0.41, 0.39, 0.2), 2)])
+def test_top_p_keeps_tokens_in_the_nucleus_after_rejection_and_acceptance(verify, q, count):
+    rule = rule_for(Sampling(0.1, top_p=0.9, verify=verify))
+    tokens, counts = one_round(rule, (0.41, 0.39, 0.2), q, [0, 1, 2], 1000)
+    assert (counts == count).all()
+    assert set(tokens[:, :count].flatten().tolist()) == {0, 1}
+
+
+@given(st.integers(0, 999), st.floats(0.05, 3), st.floats(0.01, 1), st.integers(0, 60))
+def test_filters_equal_those_of_transformers(seed, temperature, top_p, top_k):
+    logits = 3 * torch.randn(4, 50, generator=torch.Generator().manual_seed(seed))
+    sampling = Sampling(temperature, top_p, top_k)
+    ours = warp(logits, sampling).softmax(dim=-1)
+    torch.testing.assert_close(ours, reference_probabilities(logits, sampling))

@@ -1,0 +1,122 @@
+"""Tiny random targets, drafts and samples, made with the real classes."""
+
+import copy
+import json
+from dataclasses import replace
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from blockdraft.config import DraftSettings, FeatureSettings
+from blockdraft.data.features import Features
+from blockdraft.data.shards import Sample
+from blockdraft.model.draft import Draft
+from blockdraft.model.draft_config import derive_config
+from blockdraft.model.target import Target
+from blockdraft.train.student import Student
+
+SPECIAL = ["<|end|>", "<|start|>", "<|spare|>"]
+VOCABULARY = 256 + len(SPECIAL)
+END = 256
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 512,
+    "vocab_size": VOCABULARY,
+    "initializer_range": 0.3,  # wide, so that answers vary and logits are far apart
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def tokenizer(template=TEMPLATE):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=SPECIAL[0], chat_template=template
+    )
+
+
+def model(family="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **SIZES | changes)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def target(source=None):
+    return Target(copy.deepcopy(source) if source else model(), "tiny")
+
+
+def save_target(folder, **changes):
+    model(**{"eos_token_id": END} | changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def config(target, architecture="dflash2", block_size=4, layers=2, **changes):
+    asked = DraftSettings(architecture, block_size, layers)
+    return replace(derive_config(target.shape, asked, 0, on_gpu=False), **changes)
+
+
+def shaken(module, seed=0):
+    """Move every weight off its start, where convolutions and the selector do nothing."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in module.parameters():
+        weight.data += 0.2 * torch.randn(weight.shape, generator=generator)
+    return module
+
+
+def draft(target, seed=0, **options):
+    torch.manual_seed(seed)
+    return shaken(Draft(config(target, **options)), seed).to(target.dtype).requires_grad_(False)
+
+
+def student(target, **options):
+    torch.manual_seed(0)
+    return Student(config(target, **options), target, target.shape.vocab_size)
+
+
+def features(student, folder, mode="live"):
+    taps = student.draft.config.target_layer_ids
+    return Features(student.target, taps, [folder], FeatureSettings(mode))
+
+
+def ids(count, seed=0, vocabulary=256):
+    return torch.randint(vocabulary, (count,), generator=torch.Generator().manual_seed(seed))
+
+
+def sample(prompt, answer, seed=0):
+    return Sample(ids(prompt + answer, seed), prompt)
+
+
+def reference_answer(model, prompt, count):
+    """What transformers' own `generate` says."""
+    inputs = torch.tensor([prompt])
+    output = model.generate(
+        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=count, do_sample=False
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+def chat(*turns):
+    """A record whose turns go user, assistant, user and so on."""
+    roles = ("user", "assistant")
+    return {"messages": [{"role": roles[i % 2], "content": t} for i, t in enumerate(turns)]}
