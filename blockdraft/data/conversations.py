@@ -88,8 +88,8 @@ def conversation_of(record: Any, where: str, columns: ColumnSettings) -> Convers
     if isinstance(record, str | list):
         record = {columns.prompt_column or "prompt": record}
     outer = columns_of(record)
-    request = next((outer[k] for k in ("request", "body") if isinstance(outer.get(k), dict)), {})
-    fields = outer | columns_of(request)
+    nested = (outer[key] for key in ("request", "body") if isinstance(outer.get(key), dict))
+    fields = outer | columns_of(next(nested, {}))
     column = find(fields, columns.prompt_column, PROMPT_COLUMNS)
     if column is None:
         raise NoPrompt("it has no prompt")

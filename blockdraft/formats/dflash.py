@@ -172,7 +172,8 @@ def read_config(name: str) -> tuple[DraftConfig, Origin | None]:
 
 def load_draft(name: str) -> Draft:
     config, _ = read_config(name)
-    location, tensors = locate(name, "--draft"), {}
+    location = locate(name, "--draft")
+    tensors: dict[str, torch.Tensor] = {}
     with explained(name, "--draft"):
         index = cached_file(
             location, f"{WEIGHTS}.index.json", _raise_exceptions_for_missing_entries=False

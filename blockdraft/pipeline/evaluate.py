@@ -58,7 +58,7 @@ def first_turns(
 def held_out_prompts(run: Path) -> list[list[int]]:
     """Those of the data that the run trained on, which may be other runs'."""
     found = checkpoint.latest(run / "checkpoints")
-    folders = [data_folder(name) for name in (found and found[1].data) or [run]]
+    folders = [data_folder(name) for name in (found and found[1].data) or [str(run)]]
     # A shard is sorted by length, and a limit should not pick the shortest prompts alone.
     samples = sorted(
         Samples(folders, held_out=True), key=lambda sample: int(sample.ids.sum()) % 997

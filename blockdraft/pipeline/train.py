@@ -61,7 +61,7 @@ class TrainStage:
         """Train until `reserved_seconds` before the budget's end. Returns the step reached."""
         checkpoints = job.folder / "checkpoints"
         path, state = checkpoint.latest(checkpoints) or (None, TrainState({}))
-        folders = [data_folder(name) for name in self.prepared or state.data or [job.folder]]
+        folders = [data_folder(name) for name in self.prepared or state.data or [str(job.folder)]]
         manifests = [Manifest.load(folder) for folder in folders]
         origin = manifests[0].origin
         name = self.target or origin.target.name
