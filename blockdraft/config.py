@@ -44,6 +44,12 @@ class Settings:
                     raise InputError(f"{flag(item.name)} must be {rule}, not {value}.")
 
 
+def given(settings: Any, keys: type) -> dict[str, Any]:
+    """The values that the user set, among the fields of `keys`."""
+    values = {item.name: getattr(settings, item.name) for item in fields(keys)}
+    return {key: value for key, value in values.items() if value is not None}
+
+
 Group = TypeVar("Group", bound=Settings)
 
 

@@ -13,7 +13,9 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
 
 
-def refuse_changes(stored: Mapping[str, Any], asked: Mapping[str, Any], where: object) -> None:
+def refuse_changes(
+    stored: Mapping[str, Any], asked: Mapping[str, Any], where: object, advice: str = ""
+) -> None:
     """Refuse to continue stored work under settings other than those that made it."""
     changes = [
         f"{key} was {stored[key]!r:.80}, now {value!r:.80}"
@@ -23,5 +25,5 @@ def refuse_changes(stored: Mapping[str, Any], asked: Mapping[str, Any], where: o
     if changes:
         raise InputError(
             f"{where} was made with other settings: {'; '.join(changes)}. "
-            "Restore them, or choose another --out."
+            f"Restore them, or choose another --out.{advice}"
         )

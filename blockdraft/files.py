@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from blockdraft.errors import InputError, first_line
 
 
@@ -24,6 +26,8 @@ def atomic(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"Cannot write {path}: {first_line(error)}") from error
     finally:
         scratch.unlink(missing_ok=True)
 

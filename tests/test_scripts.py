@@ -1,6 +1,9 @@
 """The scripts that the docs tell users to run."""
 
 import json
+import os
+import shutil
+import site
 import subprocess
 import sys
 
@@ -27,3 +30,29 @@ def test_the_benchmark_compares_like_answers(script, trained, prompts):
     results = json.loads(script("eval/against_transformers.py", *flags))
     assert results["overall"]["identical_answers"] == 3
     assert results["domains"]["counting"]["acceptance_length"] > 1.5
+
+
+@pytest.mark.parametrize("form", ["wheel", "git"])
+def test_an_installed_copy_runs_the_main_job(form, repository, target_folder, prompts, tmp_path):
+    def run(*command, **options):
+        subprocess.run([str(word) for word in command], check=True, **{"cwd": tmp_path} | options)
+
+    source, pip = tmp_path / "source", (sys.executable, "-m", "pip", "--quiet")
+    shutil.copytree(repository / "blockdraft", source / "blockdraft")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(repository / name, source)
+    if form == "wheel":
+        run(*pip, "wheel", "--no-deps", source)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
+        for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
+            run(*git, *step, cwd=source)
+        package = f"git+{source.as_uri()}"
+    run(*pip, "install", "--no-deps", "--target", "site", package)
+    # -S keeps an editable install of the checkout out of reach.
+    path = os.pathsep.join([str(tmp_path / "site"), *site.getsitepackages()])
+    flags = "--target", target_folder, "--data", prompts, "--steps", 2, "--max-new-tokens", 4
+    environment = os.environ | {"PYTHONPATH": path}
+    run(sys.executable, "-S", "site/bin/blockdraft", "run", *flags, env=environment)
+    assert "held_out" in json.loads((tmp_path / "runs/default/report.json").read_text())["domains"]

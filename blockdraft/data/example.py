@@ -21,7 +21,9 @@ class Conversation:
 
     def examples(self) -> list["Example"]:
         """One example for each assistant turn, and one for a last turn that awaits an answer."""
-        turns = [i for i, m in enumerate(self.messages) if i > 0 and m["role"] == "assistant"]
+        roles = [message["role"] for message in self.messages]
+        asked = roles.index("user")  # a greeting before it answers nothing
+        turns = [i for i, role in enumerate(roles) if i > asked and role == "assistant"]
         if self.messages[-1]["role"] != "assistant":
             turns.append(len(self.messages))
         return [Example(self, turn) for turn in turns]

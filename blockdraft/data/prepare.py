@@ -15,7 +15,7 @@ from blockdraft.budget import Budget
 from blockdraft.console import note, progress
 from blockdraft.data.answers import Answerer
 from blockdraft.data.example import Skips
-from blockdraft.data.shards import Manifest, Sample, write_shard
+from blockdraft.data.shards import MANIFEST, Manifest, Sample, write_shard
 from blockdraft.data.split import Split
 from blockdraft.errors import InputError
 from blockdraft.model.chat import Refused
@@ -67,6 +67,7 @@ class Preparation:
                 if not self._add_shard(min(to_go, shard_size), skips, report):
                     break
         if not manifest.counts.get("training_tokens"):
+            (self.folder / MANIFEST).unlink(missing_ok=True)  # so that other limits are not refused
             reason = skips.first or "no answer outside the held-out ones has two tokens"
             raise InputError(f"There is nothing to train on ({reason}). Add data, or raise limits.")
         manifest.save(self.folder)

@@ -87,7 +87,10 @@ def table_records(path: Path, is_header: IsHeader, skips: Skips) -> Iterator[Rec
         if is_header(next(csv.reader([line], delimiter=delimiter), []))
     )
     start, delimiter = next(headers, (0, max(",;\t|", key="".join(top[:1]).count)))
-    reader = csv.reader(islice(lines(path), start, None), delimiter=delimiter, strict=True)
+    # Code starts with spaces, so they are padding only if the header is padded too.
+    padded = f"{delimiter} " in "".join(top[start : start + 1])
+    rest = islice(lines(path), start, None)
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=padded, strict=True)
     header = next(reader, [])
     while True:
         where = f"{path} line {start + reader.line_num + 1}"
@@ -102,7 +105,7 @@ def table_records(path: Path, is_header: IsHeader, skips: Skips) -> Iterator[Rec
             skips.add(
                 where, f"it has more cells than the header; quote text that holds {delimiter!r}"
             )
-        elif any(cell.strip() for cell in row) and row != header:
+        elif any(cell.strip() for cell in row) and row not in (header, ["```"]):
             yield where, dict(zip(header, chain(row, [""] * len(header)), strict=False))
 
 
@@ -132,7 +135,7 @@ def file_records(path: Path, is_header: IsHeader, skips: Skips) -> Iterator[Reco
         elif kind == ".txt" and not next(lines(path), "").startswith("{"):
             for number, line in enumerate(lines(path), 1):
                 if line.strip():
-                    yield f"{path} line {number}", {"prompt": line.rstrip("\n")}
+                    yield f"{path} line {number}", {"prompt": line.rstrip()}
         else:
             yield from json_records(path, skips)
     except UnicodeError as error:

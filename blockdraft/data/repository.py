@@ -22,18 +22,20 @@ LANGUAGES = {
     **{".sh": "Bash", ".sql": "SQL"},
 }
 NOT_OWN_CODE = {"__pycache__", "node_modules", "site-packages", "third_party", "vendor"}
+GENERATED_FOLDER_MARKS = ("pyvenv.cfg", "data/shard-00000.arrow")  # environments and our runs
 MAX_FILE_BYTES = 2**20
 EXCERPT = 400  # characters; a long prompt costs as much as an answer, and teaches nothing
 MAX_EXCERPTS = 8
 
-# A function gives one request, drawn from those whose fields it can fill.
-REQUESTS = (
+INSTRUCTIONS = (
     "Write a Python function to {task}.",
     "Write a function that will {task}.",
     "How do I {task} in Python?",
     "I need Python code to {task}. Include a short example.",
     "Implement a function called `{name}` to {task}.",
     "Write `{signature}` in Python. It should {task}.",
+)
+CODE_REQUESTS = (
     "Complete this function:\n```python\n{stub}\n```",
     "Implement the following so that it does what its docstring says.\n\n```python\n{stub}\n```",
     "{stub}\n\nFill in the body.",
@@ -42,6 +44,9 @@ REQUESTS = (
     "Add type hints and comments:\n```python\n{code}\n```",
     "Explain what this code does:\n```python\n{code}\n```",
 )
+# A function gives one request, drawn from those whose fields it can fill. Instructions count twice:
+# with short prompts and long answers, they yield half as many tokens again for the same compute.
+REQUESTS = 2 * INSTRUCTIONS + CODE_REQUESTS
 RAW_REQUESTS = ("{stub}\n", "{start}\n")
 
 
@@ -53,7 +58,7 @@ def walk(folder: Path, skipped: frozenset[str] = frozenset()) -> Iterator[Path]:
             for name in folders
             if not name.startswith(".")
             and name not in NOT_OWN_CODE | skipped
-            and not Path(parent, name, "pyvenv.cfg").exists()
+            and not any(Path(parent, name, mark).exists() for mark in GENERATED_FOLDER_MARKS)
         )
         for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
             if path.is_file() and not path.is_symlink():
@@ -94,8 +99,9 @@ def fields_of(node: ast.FunctionDef | ast.AsyncFunctionDef, lines: list[str]) ->
 
     docstring, code = ast.get_docstring(node), through(node.end_lineno)
     fields = {"name": node.name, "signature": f"{node.name}({ast.unparse(node.args)})"}
+    words = node.name.strip("_").replace("_", " ")
+    fields["task"] = task_of(docstring or "") or task_of(words) or ""
     if docstring:
-        fields["task"] = task_of(docstring) or ""
         fields["stub"] = through(node.body[0].end_lineno)
     if len(node.body) > 2:
         fields["code"] = code

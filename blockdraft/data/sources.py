@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from blockdraft.config import ColumnSettings
+from blockdraft.console import note
 from blockdraft.data.conversations import PROMPT_COLUMNS, NoPrompt, conversation_of, find
 from blockdraft.data.example import Conversation, Skips
 from blockdraft.data.records import DATA_SUFFIXES, Record, file_records, hub_records, suffix
@@ -71,8 +72,14 @@ def files_in(folder: Path) -> list[Path]:
     files = list(walk(folder, STANDARD_LIBRARY_EXTRAS if is_standard else frozenset()))
     code = [path for path in files if path.suffix.lower() in LANGUAGES]
     tables = [path for path in files if suffix(path) in DATA_SUFFIXES]
-    # Beside other data files, plain JSON is their metadata.
-    return code or [path for path in tables if path.suffix.lower() != ".json"] or tables
+    # Beside other files, plain JSON is their metadata.
+    logs = [path for path in tables if path.suffix.lower() != ".json"]
+    if code and logs:
+        note(
+            f"Warning: {folder} is read as source code, without its {len(logs):,} data files such "
+            f"as {logs[0]}. Name those with --data if they hold prompts."
+        )
+    return code or logs or tables
 
 
 def read_source(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file, save_file
 from transformers import Qwen3Config
 from transformers.utils import cached_file
@@ -166,7 +167,7 @@ def read_config(name: str) -> tuple[DraftConfig, Origin | None]:
         if ours := stored.get("blockdraft"):
             check_version(ours["format_version"], VERSION, path)
         return config_from_json(stored, path), Origin.from_json(ours) if ours else None
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, StrictDataclassError) as error:
         raise InputError(f"{path} is damaged at {first_line(error)}. Restore the file.") from error
 
 

@@ -47,6 +47,7 @@ def attend(
     blockdraft_pass: Pass,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # attention sinks: a logit for each head, with no value
     **_: Any,
 ) -> tuple[Tensor, None]:
     """[batch, heads, width, dim] -> [batch, width, heads, dim]"""
@@ -57,7 +58,8 @@ def attend(
     if cache is not None:
         cache.write(layer, span, keys, values)
         keys, values = cache.read(layer, span)
-    if span.end == width <= (window or width) and softcap is None:
+    is_plain = softcap is None and s_aux is None
+    if is_plain and span.end == width <= (window or width):
         mixed = scaled_dot_product_attention(
             queries, keys, values, is_causal=True, scale=scaling, enable_gqa=True
         )
@@ -67,11 +69,15 @@ def attend(
     groups = heads // keys.shape[1]
     queries = queries.reshape(batch, -1, groups * width, dim)
     mask = blockdraft_pass.mask(window, groups, queries.dtype)
-    if softcap is None:
+    if is_plain:
         mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
     else:
         scores = queries @ keys.mT * (scaling or dim**-0.5)
-        mixed = (torch.tanh(scores / softcap) * softcap + mask).softmax(dim=-1) @ values
+        scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + mask
+        if s_aux is not None:
+            sinks = s_aux.view(-1, groups).repeat_interleave(width, dim=1)[None, :, :, None]
+            scores = torch.cat([scores, sinks.expand(batch, -1, -1, -1)], dim=-1)
+        mixed = scores.softmax(dim=-1)[..., : keys.shape[2]] @ values
     return mixed.reshape(batch, heads, width, -1).transpose(1, 2).contiguous(), None
 
 

@@ -52,6 +52,10 @@ def explained(name: str, option: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except ImportError as error:
+        raise InputError(
+            f"Cannot load {name}: {first_line(error)}. Install it, or give {option} other weights."
+        ) from error
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(
             f"Cannot load {name}: {first_line(error)}. "
@@ -67,7 +71,10 @@ def load_shape(name: str) -> TargetShape:
 
 def load_tokenizer(name: str) -> Any:
     with explained(name, "--target"):
-        return AutoTokenizer.from_pretrained(locate(name, "--target"), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(locate(name, "--target"), trust_remote_code=False)
+    if not tokenizer("Some text", add_special_tokens=False)["input_ids"]:
+        raise InputError(f"{name} has no tokenizer. Add its tokenizer files to the folder.")
+    return tokenizer
 
 
 def load_target(name: str, precision: Precision = "auto") -> Target:

@@ -10,6 +10,7 @@ from blockdraft.config import (
     PrepareSettings,
     PromptSettings,
     Sampling,
+    given,
 )
 from blockdraft.console import note
 from blockdraft.data.answers import Answerer
@@ -67,7 +68,8 @@ class PrepareStage:
             **{key: getattr(sampling, key) for key in ("temperature", "top_p", "top_k")},
         }
         if stored:
-            refuse_changes(stored.settings, settings, folder)
+            advice = f" `blockdraft train --out {job.folder}` trains on what is prepared."
+            refuse_changes(stored.settings, settings, folder, advice)
         target = job.target(self.target)
         if stored:
             was = {"target": stored.origin.target.digest}
@@ -87,7 +89,8 @@ class PrepareStage:
         budget = job.budget.less(60 * (job.budget.minutes or 0) * (1 - share))
         Preparation(folder, manifest, examples, answerer).run(self.settings.max_prompts, budget)
         resolved = {**settings, **shown, "max_prompts": manifest.counts["prompts"]}
-        job.record("prepare", {**resolved, "target": target.identity.name, "data": self.sources})
+        named = {"target": target.identity.name, "data": self.sources}
+        job.record("prepare", {**resolved, **named, "draft": given(self.draft, DraftSettings)})
 
     def _read(self, job: Job, chat: Chat) -> Split:
         conversations: list[Conversation] = []

@@ -41,7 +41,9 @@ def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, 
     steps = train.run(job, earlier + eval_seconds + SPARE_SECONDS)
     if not job.accelerator.is_main_process:
         return None
-    if report.exists() and (stored := read_json(report))["settings"].get("steps") == steps:
+    prepared = Manifest.load(data).counts["prompts"]
+    basis = {"steps": steps, "prepared": prepared, "verify": prepare.sampling.verify}
+    if report.exists() and basis.items() <= (stored := read_json(report))["settings"].items():
         return stored
 
     # What training left over goes to eval, and what it overran comes out of eval.
@@ -55,6 +57,6 @@ def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, 
         {HELD_OUT: prompts} if prompts else {},
         Budget(eval_seconds / 60),
     )
-    results["settings"]["steps"] = steps
+    results["settings"] |= basis
     write_json(report, results)
     return results

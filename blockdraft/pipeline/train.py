@@ -1,14 +1,13 @@
 """The train stage: prepared data to `draft/`."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from math import ceil
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from blockdraft.budget import Budget
-from blockdraft.config import DraftSettings, FeatureSettings, TrainSettings
+from blockdraft.config import DraftSettings, FeatureSettings, TrainSettings, given
 from blockdraft.console import note
 from blockdraft.data.features import Features
 from blockdraft.data.shards import MANIFEST, Manifest, Samples
@@ -41,12 +40,6 @@ def data_folder(name: str | Path) -> Path:
             "or name a prepared run folder with --data."
         )
     return (path / "data").resolve()
-
-
-def given(settings: Any, keys: type) -> dict[str, Any]:
-    """The values that the user set, among the fields of `keys`."""
-    values = {item.name: getattr(settings, item.name) for item in fields(keys)}
-    return {key: value for key, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -89,6 +82,9 @@ class TrainStage:
             raise InputError(f"{folders[0]} has nothing to train on. Prepare more data.")
         epoch = max(tokens / recipe.anchors, len(samples)) / recipe.global_batch  # in steps
         self._count_steps(state, job.budget, ceil(USUAL_EPOCHS * epoch))
+        if state.samples not in (0, len(samples)):
+            note(f"The data went from {state.samples:,} to {len(samples):,} answers.")
+        state.samples = len(samples)
         features = self._features(job, target, config, folders, samples)
 
         torch.manual_seed(recipe.seed)
@@ -124,7 +120,9 @@ class TrainStage:
             return config_from_json(state.draft, job.folder / "checkpoints")
         shape = load_shape(target)
         mask_token_id = spare_token(load_tokenizer(target), shape.vocab_size)
-        return derive_config(shape, self.draft, mask_token_id, job.on_gpu)
+        asked = job.recorded().get("prepare", {}).get("draft", {})
+        asked |= given(self.draft, DraftSettings)
+        return derive_config(shape, DraftSettings(**asked), mask_token_id, job.on_gpu)
 
     def _count_steps(self, state: TrainState, budget: Budget, usual: int) -> None:
         if self.settings.steps is not None:
@@ -133,6 +131,8 @@ class TrainStage:
             state.steps = state.steps or usual
         elif budget.exceeds(state.minutes):
             state.steps, state.minutes = None, budget.minutes
+        elif state.steps and budget.minutes != state.minutes:
+            note(f"This run keeps its count of {state.steps:,} steps. --steps sets another.")
 
     def _features(
         self, job: Job, target: Target, config: DraftConfig, folders: list[Path], samples: Samples

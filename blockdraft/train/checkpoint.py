@@ -24,6 +24,7 @@ class TrainState:
     settings: dict[str, Any]  # may not change when the work continues
     draft: dict[str, Any] = field(default_factory=dict)  # its config.json
     data: list[str] = field(default_factory=list)  # the data folders, unless it is the run's own
+    samples: int = 0
     step: int = 0
     steps: int | None = None  # the count to reach, once it is settled
     minutes: float | None = None  # the budget that settled it

@@ -64,7 +64,7 @@ def make_optimizers(student: Student, lr: float) -> list[torch.optim.Optimizer]:
         else:
             others.append(weight)
     table = student.target.embedding
-    scale = float(table[:: max(1, len(table) // 4096)].float().square().mean().sqrt())
+    scale = 3 * float(table[:: max(1, len(table) // 4096)].float().square().mean().sqrt())
     return [
         Muon([{"params": matrices}, {"params": writers, "scale": scale}], lr),
         torch.optim.AdamW(others, lr, betas=(0.9, 0.95), weight_decay=0.0),

@@ -13,6 +13,7 @@ from blockdraft.train.loss import TEACHER_TEMPERATURE, distillation_loss, slot_w
 
 CALIBRATION_SAMPLES = 8
 COUNTED_SAMPLES = 20_000
+FIRST_LOGIT_SCALE = 0.3  # a tied head answers the mask's embedding with very large logits
 
 
 class FactoredCodebook(nn.Module):
@@ -22,7 +23,8 @@ class FactoredCodebook(nn.Module):
         super().__init__()
         self.table = table
         self.centre = table.mean(dim=0, dtype=torch.float32)
-        self.spread = float(table.std(dim=0).float().square().mean().sqrt())
+        # The score is a product of three projections, so AdamW needs inputs far below unit scale.
+        self.spread = float(table.std(dim=0).float().norm()) / 3
         self.projection = nn.Linear(table.shape[1], rank, bias=False)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -45,6 +47,7 @@ class Student(nn.Module):
         for name, weight in self.draft.named_parameters():
             if any(part in name for part in ("o_proj", "down_proj", "successor_codebook")):
                 nn.init.zeros_(weight)
+        nn.init.constant_(self.draft.norm.weight, FIRST_LOGIT_SCALE)
         self.to(target.device)
 
     @torch.no_grad()

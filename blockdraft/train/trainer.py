@@ -104,6 +104,8 @@ class Trainer:
             trim_metrics(metrics, state.step)
         first, earlier, begun = state.step, state.seconds, time.monotonic()
         budget = budget.less(earlier)
+        if state.steps is None and state.step:  # a budget only a little larger settles at once
+            state.steps = self._settle(state, state.seconds / state.step, budget.left())
         with progress("Training") as show:
             while state.steps is None or state.step < state.steps:
                 figures = self.step(samples, state.step, state.steps)

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -57,6 +58,9 @@ FILES = {
     "sharegpt.jsonl": lines(sharegpt(*pair) for pair in PAIRS).encode(),
     "alpaca.jsonl": lines({"instruction": p, "input": "", "output": a} for p, a in PAIRS).encode(),
     "commas.csv": table([("prompt", "response"), *PAIRS]).encode(),
+    "typed.csv": '```\nprompt, response\n"{}", {}\n"{}", "{}"\n```\n'.format(
+        *(text.replace('"', '""') for pair in PAIRS for text in pair)
+    ).encode(),
     "excel.csv": table([("Export",), (" Prompt", "Response"), *PAIRS], ";").encode("utf-8-sig"),
 }
 
@@ -126,3 +130,16 @@ def test_every_sample_input_is_read(repository, capsys):
     assert len(samples) >= 4
     assert all(read(path) for path in samples)
     assert "skipped" not in capsys.readouterr().err
+
+
+def test_a_run_folder_among_the_logs_is_not_read_as_data(trained, tmp_path):
+    tiny.write_jsonl(tmp_path / "log.jsonl", CHATS)
+    shutil.copytree(trained, tmp_path / "runs/default")
+    assert read(tmp_path) == CHATS
+
+
+def test_logs_beside_code_are_not_left_out_silently(tmp_path, capsys):
+    tiny.write_jsonl(tmp_path / "log.jsonl", CHATS)
+    (tmp_path / "fetch.sh").write_text("echo hi\n")
+    assert len(read(tmp_path)) == 1
+    assert "without its 1 data files" in capsys.readouterr().err

@@ -35,3 +35,9 @@ def test_requests_of_one_logged_session_stay_together_and_count_once():
     assert (len(result.examples), result.duplicates) == (80, 40)
     held = [text for text, held in listed(result) if held]
     assert (len(held), len(set(held))) == (4, 2)
+
+
+def test_a_greeting_before_the_first_question_is_no_example():
+    opening = [{"role": "system", "content": "S"}, {"role": "assistant", "content": "Hello"}]
+    (example,) = Conversation(opening + tiny.chat("Why?")["messages"], "", "").examples()
+    assert example.history[-1]["content"] == "Why?"

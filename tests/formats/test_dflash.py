@@ -130,6 +130,7 @@ def test_a_draft_keeps_its_own_rope_in_either_style_of_config(dropped, tmp_path)
         ({"sample_from_anchor": True}, "sets sample_from_anchor"),
         ({"architectures": ["LlamaForCausalLM"]}, "describes LlamaForCausalLM"),
         ({"dflash_config": {}}, "has no conv_kernel_size"),
+        ({"num_hidden_layers": 3}, "is damaged"),
         ({"blockdraft": {"format_version": 2}}, "format version 2"),
     ],
 )

@@ -18,6 +18,7 @@ FAMILIES = {
     "gemma2": {"sliding_window": 5, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
     "gpt2": {},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
 }
 
 

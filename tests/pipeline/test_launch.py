@@ -1,4 +1,4 @@
-"""Real processes under `accelerate launch`."""
+"""Real processes under torchrun, which `accelerate launch` wraps."""
 
 import socket
 import subprocess

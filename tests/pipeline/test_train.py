@@ -20,7 +20,7 @@ def train(cli, prepared, tmp_path):
 
 def losses(run):
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return {line["step"]: line["loss"] for line in lines}
+    return [line["loss"] for line in lines]
 
 
 def checkpoint(run, step):
@@ -97,3 +97,16 @@ def test_a_second_job_on_one_folder_is_refused(train, tmp_path):
     (tmp_path / "run").mkdir()
     with FileLock(tmp_path / "run/.lock"):
         assert "Another job holds" in train("run", status=2).err
+
+
+def test_draft_flags_given_to_prepare_hold_for_train(cli, target_folder, prompts, tmp_path):
+    flags = "--target", target_folder, "--data", prompts, "--max-new-tokens", 4
+    cli("prepare", *flags, "--out", tmp_path, "--target-layer-ids", 0, "--block-size", 3)
+    shown = cli("train", "--out", tmp_path, "--steps", 1, "--block-size", 5)
+    assert "block size 5, draft layers 1, target layer ids [0]" in shown.err
+
+
+def test_a_budget_that_is_already_spent_leaves_a_finished_draft_alone(train, tmp_path):
+    train("run", "--steps", 20)
+    train("run", "--minutes", 1e-6)
+    assert len(losses(tmp_path / "run")) == 20
