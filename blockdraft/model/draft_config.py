@@ -67,7 +67,7 @@ def spare_token(tokenizer: Any, vocab_size: int) -> int:
 def derive_config(
     target: TargetShape, asked: DraftSettings, mask_token_id: int, on_gpu: bool
 ) -> DraftConfig:
-    """Layers of the target's own shape: few and narrow blocks on a CPU, where compute is dear."""
+    """Layers of the target's own shape. On a CPU, where compute is dear, one with half the MLP."""
     taps = asked.target_layer_ids or default_taps(target.layers)
     if len(set(taps)) < len(taps) or not all(0 <= tap < target.layers for tap in taps):
         raise InputError(
@@ -94,7 +94,7 @@ def derive_config(
         heads=target.heads,
         kv_heads=target.kv_heads,
         head_dim=target.head_dim,
-        mlp_size=target.mlp_size,
+        mlp_size=target.mlp_size if on_gpu else target.mlp_size // 2,
         windows=(None,) * (asked.draft_layers or depth),
         rope_parameters={"rope_theta": target.rope_theta, "rope_type": "default"},
         context_limit=target.context_limit,

@@ -16,8 +16,8 @@ from blockdraft.pipeline.job import Job
 from blockdraft.pipeline.prepare import PrepareStage
 from blockdraft.pipeline.train import TrainStage
 
-PREPARE_SHARE = 0.42
-EVAL_SHARE = 0.08
+PREPARE_SHARE = 0.5
+EVAL_SHARE = 0.06
 MOST_EVAL_SECONDS = 600
 SPARE_SECONDS = 3  # for saving the draft, and for the process to end
 

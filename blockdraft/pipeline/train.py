@@ -23,7 +23,7 @@ from blockdraft.train.checkpoint import TrainState
 from blockdraft.train.student import Student
 from blockdraft.train.trainer import Recipe, Trainer
 
-CPU_RECIPE = Recipe(global_batch=4, anchors=32, learning_rate=3e-3, loss_vocabulary=4096, seed=0)
+CPU_RECIPE = Recipe(global_batch=8, anchors=16, learning_rate=3e-3, loss_vocabulary=4096, seed=0)
 GPU_RECIPE = Recipe(global_batch=32, anchors=128, learning_rate=1e-3, loss_vocabulary=32768, seed=0)
 USUAL_EPOCHS = 2  # with no count and no budget, each token is an anchor this often
 MANY_EPOCHS = 20
