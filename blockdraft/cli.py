@@ -1,6 +1,7 @@
 """Arguments in, exit status out."""
 
 import os
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -18,10 +19,11 @@ from blockdraft.console import printable
 from blockdraft.errors import InputError, first_line
 
 MODEL = (config.TargetSettings, config.PromptSettings)
-FOLDER = (config.RunSettings, config.DraftSettings, config.FeatureSettings)
+FOLDER = (config.RunSettings, config.DeviceSettings, config.DraftSettings, config.FeatureSettings)
+TRAIN = (config.TrainSettings, config.TrackSettings)
 PREPARE = (*MODEL, config.ColumnSettings, config.Sampling, config.PrepareSettings, *FOLDER)
 COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
-    "run": ("prepare, train and evaluate within a time budget", (*PREPARE, config.TrainSettings)),
+    "run": ("prepare, train and evaluate within a time budget", (*PREPARE, *TRAIN)),
     "inspect": (
         "show what is read from a source, and which tokens would train",
         (config.InspectSettings, *MODEL, config.ColumnSettings),
@@ -29,11 +31,17 @@ COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
     "prepare": ("have the target answer prompts, and store the answers", PREPARE),
     "train": (
         "train a draft on prepared data",
-        (config.TargetSettings, *FOLDER, config.TrainSettings),
+        (config.TargetSettings, *FOLDER, *TRAIN),
     ),
     "eval": (
         "measure a draft's acceptance and speed",
-        (config.EvalSettings, *MODEL, config.ColumnSettings, config.Sampling),
+        (
+            config.EvalSettings,
+            *MODEL,
+            config.DeviceSettings,
+            config.ColumnSettings,
+            config.Sampling,
+        ),
     ),
     "generate": ("stream one answer", (config.GenerateSettings, *MODEL, config.Sampling)),
 }
@@ -144,6 +152,7 @@ def dispatch(arguments: Sequence[str], started: float) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         dispatch(sys.argv[1:] if arguments is None else list(arguments), time.monotonic())
     except InputError as error:
@@ -161,4 +170,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("blockdraft: Interrupted. Repeat the command to continue.", file=sys.stderr)
         return 1
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
     return 0

@@ -1,9 +1,12 @@
 """What each command does with its settings, and what it prints."""
 
 import json
+import math
 import secrets
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from blockdraft.budget import Budget
 from blockdraft.config import (
@@ -11,6 +14,7 @@ from blockdraft.config import (
     DEFAULT_NEW_TOKENS,
     DEFAULT_TARGET,
     ColumnSettings,
+    DeviceSettings,
     DraftSettings,
     EvalSettings,
     FeatureSettings,
@@ -22,6 +26,7 @@ from blockdraft.config import (
     RunSettings,
     Sampling,
     TargetSettings,
+    TrackSettings,
     TrainSettings,
 )
 from blockdraft.console import is_main_process, note, printable
@@ -31,12 +36,14 @@ from blockdraft.data.sources import STANDARD_LIBRARY, is_remote, read_source
 from blockdraft.errors import InputError
 from blockdraft.eval.table import print_table
 from blockdraft.files import check_writable, write_json
+from blockdraft.formats.dflash import read_config
 from blockdraft.inference.loop import Answer, Request
 from blockdraft.inference.pair import Pair
 from blockdraft.model.chat import Chat, Refused, read_template
 from blockdraft.model.loading import load_tokenizer
 from blockdraft.pipeline import evaluate as evaluation
-from blockdraft.pipeline.job import open_job
+from blockdraft.pipeline.estimate import Estimate
+from blockdraft.pipeline.job import Job, join_ranks, open_job
 from blockdraft.pipeline.prepare import PrepareStage
 from blockdraft.pipeline.run import run_stages
 from blockdraft.pipeline.train import TrainStage
@@ -59,14 +66,29 @@ def prepare_stage(options: Options, target: str, sources: list[str]) -> PrepareS
 
 def train_stage(options: Options, target: str | None, prepared: list[str] | None) -> TrainStage:
     return TrainStage(
-        target, prepared, options[DraftSettings], options[TrainSettings], options[FeatureSettings]
+        target,
+        prepared,
+        options[DraftSettings],
+        options[TrainSettings],
+        options[FeatureSettings],
+        options[TrackSettings],
     )
 
 
-def load_pair(options: Options, draft: str | None) -> Pair:
+def job_for(options: Options, budget: Budget) -> AbstractContextManager[Job]:
+    out, precision = options[RunSettings].out, options[TargetSettings].precision
+    return open_job(out, precision, options[DeviceSettings], budget)
+
+
+def load_pair(options: Options, draft: str | None, sharded: bool = False) -> Pair:
     model, prompts = options[TargetSettings], options[PromptSettings]
     return Pair.load(
-        draft, model.target, model.precision, prompts.chat_template, prompts.template_kwargs
+        draft,
+        model.target,
+        model.precision,
+        prompts.chat_template,
+        prompts.template_kwargs,
+        sharded,
     )
 
 
@@ -75,9 +97,9 @@ def run(options: Options, started: float) -> None:
     target = model.target or DEFAULT_TARGET
     first = prepare_stage(options, target, place.data or [str(STANDARD_LIBRARY)])
     budget = Budget(place.minutes or DEFAULT_MINUTES, started)
-    with open_job(place.out, model.precision, budget) as job:
+    with job_for(options, budget) as job:
         report = run_stages(job, first, train_stage(options, target, None))
-    if report is not None:
+    if is_main_process():
         print_table(report["domains"])
         note(f"Try it: blockdraft generate --draft {job.folder / 'draft'} PROMPT")
 
@@ -87,28 +109,34 @@ def prepare(options: Options, started: float) -> None:
     if not model.target or not place.data:
         raise InputError("prepare needs a model and prompts. Give --target and --data.")
     stage = prepare_stage(options, model.target, place.data)
-    with open_job(place.out, model.precision, Budget(place.minutes, started)) as job:
-        if job.accelerator.is_main_process:
-            stage.run(job)
-        job.accelerator.wait_for_everyone()
+    with job_for(options, Budget(place.minutes, started)) as job:
+        stage.run(job)
 
 
 def train(options: Options, started: float) -> None:
     model, place = options[TargetSettings], options[RunSettings]
-    with open_job(place.out, model.precision, Budget(place.minutes, started)) as job:
+    with job_for(options, Budget(place.minutes, started)) as job:
         # One config file serves both commands, so `data` may repeat the sources of `prepare`.
         is_own = place.data == job.recorded().get("prepare", {}).get("data")
         train_stage(options, model.target, None if is_own else place.data).run(job)
 
 
 def evaluate(options: Options, started: float) -> None:
-    settings, prompts = options[EvalSettings], options[PromptSettings]
+    settings = options[EvalSettings]
     if not settings.run and not (settings.draft and settings.prompts):
         raise InputError("eval needs a draft and prompts. Give --draft and --prompts, or --run.")
-    if not is_main_process():
-        return
     if settings.json:
         check_writable(Path(settings.json).expanduser(), "--json")
+    with join_ranks():
+        results = measure_draft(options)
+    if is_main_process():
+        print_table(results["domains"])
+        if settings.json:
+            write_json(Path(settings.json).expanduser(), results)
+
+
+def measure_draft(options: Options) -> dict[str, Any]:
+    settings, prompts = options[EvalSettings], options[PromptSettings]
     draft, domains = settings.draft, {}
     if settings.run:
         folder = Path(settings.run).expanduser()
@@ -120,17 +148,21 @@ def evaluate(options: Options, started: float) -> None:
     files = evaluation.read_prompt_files(
         settings.prompts or [], options[ColumnSettings], [*domains]
     )
-    pair = load_pair(options, draft)
+    model, devices, origin = (
+        options[TargetSettings],
+        options[DeviceSettings],
+        read_config(draft or "")[1],
+    )
+    if target := model.target or (origin and origin.target.name):
+        Estimate.of_target(target, model.precision, devices, 0).check()
+    pair = load_pair(options, draft, devices.shard_target)
     limit = pair.target.shape.context_limit
     limit = min(limit, prompts.max_length or limit)
     for name, conversations in files.items():
         domains[name] = evaluation.first_turns(conversations, pair.chat, limit, settings.limit)
     sampling, tokens = options[Sampling], prompts.max_new_tokens or DEFAULT_NEW_TOKENS
     stage = evaluation.EvalStage(sampling, tokens, limit, settings.timed)
-    results = stage.run(pair.decoder(sampling), domains, Budget(None))
-    print_table(results["domains"])
-    if settings.json:
-        write_json(Path(settings.json).expanduser(), results)
+    return stage.run(pair.decoder(sampling), domains, Budget(None))
 
 
 def generate(options: Options, started: float) -> None:
@@ -171,11 +203,12 @@ def inspect(options: Options, started: float) -> None:
         template = read_template(prompts.chat_template)
         chat = Chat(load_tokenizer(target), template, prompts.template_kwargs)
     raw = chat is not None and chat.is_raw
-    conversations = read_source(settings.source, options[ColumnSettings], raw, Skips())
-    note(f"Read {len(conversations):,} conversations.")
-    for each in conversations[: settings.limit or (None if settings.json else 3)]:
-        if settings.json:
+    limit, count = settings.limit or (math.inf if settings.json else 3), 0
+    for each in read_source(settings.source, options[ColumnSettings], raw, Skips()):
+        count += 1
+        if count <= limit and settings.json:
             tools = {"tools": each.tools} if each.tools else {}
             print(json.dumps({"messages": each.messages, **tools}))
-        else:
+        elif count <= limit:
             print(printable(preview(each, chat, prompts.max_length)))
+    note(f"Read {count:,} conversations.")

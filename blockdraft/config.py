@@ -66,7 +66,17 @@ class Options:
 @dataclass(frozen=True)
 class TargetSettings(Settings):
     target: str | None = setting(None, "the model to speed up: a hub name or a folder")
-    precision: Precision = setting("auto", "auto is bf16 on a GPU that has it, otherwise fp32")
+    precision: Precision = setting(
+        "auto", "auto is bf16 on a GPU; on a CPU only a draft may train in it"
+    )
+
+
+@dataclass(frozen=True)
+class DeviceSettings(Settings):
+    shard_target: bool = setting(False, "split the target's layers over all processes")
+    memory_gb: float | None = setting(
+        None, "the memory that each process may count on; by default its device's", above=0
+    )
 
 
 @dataclass(frozen=True)
@@ -118,7 +128,9 @@ class PrepareSettings(Settings):
         "regenerate", "keep uses logged answers as they are"
     )
     max_prompts: int | None = setting(None, "prompts to prepare, held-out ones included", least=1)
-    batch_size: int | None = setting(None, "answers generated at once", least=1)
+    batch_size: int | None = setting(None, "answers generated at once, per process", least=1)
+    server: str | None = setting(None, "a vLLM or SGLang server that answers, as http://HOST:PORT")
+    server_model: str | None = setting(None, "the target's name there, if it serves several")
 
 
 @dataclass(frozen=True)
@@ -142,15 +154,25 @@ class FeatureSettings(Settings):
 class TrainSettings(Settings):
     steps: int | None = setting(None, "optimizer steps", least=1)
     global_batch: int | None = setting(None, "sequences per step, over all processes", least=1)
-    micro_batch: int = setting(4, "sequences per forward pass", least=1)
+    micro_batch: int = setting(4, "the most sequences in one forward pass", least=1)
     anchors: int | None = setting(None, "blocks per sequence", least=1)
     learning_rate: float | None = setting(None, "the peak rate", above=0)
     loss_vocabulary: int | None = setting(
         None, "how many of the commonest tokens the loss covers", least=2
     )
     seed: int | None = setting(None, "0 by default", least=0, most=2**63 - 1)
-    checkpoint_every: int = setting(100, "steps between checkpoints", least=1)
+    activation_checkpointing: bool = setting(False, "recompute the draft's layers to save memory")
+    checkpoint_every: int | None = setting(
+        None, "steps between checkpoints, each with a validation", least=1
+    )
+    keep_checkpoints: int = setting(3, "how many of the last checkpoints stay", least=2)
+
+
+@dataclass(frozen=True)
+class TrackSettings(Settings):
     log_every: int = setting(1, "steps between lines of metrics.jsonl", least=1)
+    track: list[Literal["wandb", "tensorboard"]] | None = setting(None, "also log to these")
+    wandb_project: str = setting("blockdraft", "the wandb project")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from blockdraft.errors import InputError, first_line
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         scratch.touch()
         mode = scratch.stat().st_mode

@@ -90,6 +90,7 @@ def main() -> None:
     parser.add_argument("--prompts", nargs="+", required=True, help="each as [NAME=]FILE")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--timed", type=int, default=24, help="prompts to time in each file")
+    parser.add_argument("--limit", type=int, help="use only the first prompts of each file")
     options = parser.parse_args()
 
     files = read_prompt_files(options.prompts, ColumnSettings(), [])
@@ -102,7 +103,7 @@ def main() -> None:
     }
     requests, rounds = {}, {}
     for name, conversations in files.items():
-        prompts = first_turns(conversations, pair.chat, target.shape.context_limit, None)
+        prompts = first_turns(conversations, pair.chat, target.shape.context_limit, options.limit)
         requests[name] = [Request(prompt, options.max_new_tokens) for prompt in prompts]
         spaced = requests[name][:: max(1, len(prompts) // options.timed)][: options.timed]
         rounds[name] = race(decoders, spaced)

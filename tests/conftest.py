@@ -3,7 +3,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from accelerate.state import AcceleratorState
 from hypothesis import settings
 
 from blockdraft.cli import main
@@ -14,8 +13,6 @@ settings.load_profile("seeded")
 
 
 def in_process(*arguments):
-    # accelerate keeps one precision for a process, and each command stands for a fresh one.
-    AcceleratorState._reset_state(reset_partial_state=True)
     return main([str(argument) for argument in arguments])
 
 

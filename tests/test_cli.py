@@ -24,6 +24,8 @@ MISTAKES = {
     "run --config missing.yaml": "Cannot read missing.yaml",
     "run --minutes 0": "--minutes must be above 0",
     "run --minutes nan": "minutes",
+    "run --track comet": "track",
+    "run --data {prompts} --target {target} --shard-target": "needs several processes",
     "run --speed 3": "--speed",
     "prepare --data {prompts}": "Give --target and --data",
     "train": "Run `blockdraft prepare` first",

@@ -56,3 +56,9 @@ def test_an_installed_copy_runs_the_main_job(form, repository, target_folder, pr
     environment = os.environ | {"PYTHONPATH": path}
     run(sys.executable, "-S", "site/bin/blockdraft", "run", *flags, env=environment)
     assert "held_out" in json.loads((tmp_path / "runs/default/report.json").read_text())["domains"]
+
+
+def test_the_gpu_benchmark_runs_on_a_tiny_target(script):
+    results = json.loads(script("train/throughput.py", "--tiny", "--length", 64, "--steps", 1))
+    assert results["tokens_per_second"] > 0
+    assert results["share_of_matmul"] > 0

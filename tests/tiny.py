@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -86,7 +87,8 @@ def draft(target, seed=0, **options):
 
 def student(target, **options):
     torch.manual_seed(0)
-    return Student(config(target, **options), target, target.shape.vocab_size)
+    in_bf16 = target.dtype == torch.bfloat16
+    return Student(config(target, **options), target, target.shape.vocab_size, in_bf16)
 
 
 def features(student, folder, mode="live"):
@@ -100,6 +102,13 @@ def ids(count, seed=0, vocabulary=256):
 
 def sample(prompt, answer, seed=0):
     return Sample(ids(prompt + answer, seed), prompt)
+
+
+def poison(paths):
+    """Make cached features give a loss that is not finite."""
+    for path in paths:
+        tensors = load_file(path)
+        save_file(tensors | {"top_logits": tensors["top_logits"] * torch.nan}, path)
 
 
 def reference_answer(model, prompt, count):

@@ -1,97 +1,65 @@
-"""Examples to samples, with the target's own answers or the logged ones."""
+"""Answers from the target in this process, which fill the feature cache on the way."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
-import torch
-
+from blockdraft import ranks
 from blockdraft.config import Sampling
-from blockdraft.data.example import Example
+from blockdraft.data.encoding import Encoder
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
-from blockdraft.files import digest
-from blockdraft.inference.loop import Answer, Decoder, Request, pass_seconds
+from blockdraft.inference.loop import Answer, Decoder, pass_seconds
 from blockdraft.inference.rules import rule_for
-from blockdraft.model.chat import Chat, Refused
 from blockdraft.model.trace import Trace
+
+Report = Callable[[float], None]  # hears how many answers' worth of work is done
 
 ATTENTION_COST = 1.1  # a pass over real contexts, against one over none
 
 
-def encode_prompt(example: Example, chat: Chat, max_length: int) -> Sample:
-    ids = chat.prompt_ids(example.history, example.conversation.tools)
-    if len(ids) >= max_length:
-        raise Refused(f"its prompt leaves no room within --max-length {max_length}")
-    return Sample(torch.tensor(ids), len(ids))
+class Answerer(Protocol):
+    def cost(self, tokens: float) -> tuple[float, float]:
+        """Estimated seconds for a round of shards as such, and for each sample of this length."""
 
+    def check_room(self, tokens: int) -> None:
+        """Refuse now what could not be stored for this many tokens."""
 
-def encode_logged(
-    example: Example, chat: Chat, max_length: int, stop_ids: Collection[int]
-) -> Sample:
-    """The prompt, then the logged answer if there is one."""
-    sample = encode_prompt(example, chat, max_length)
-    if example.answer is None:
-        return sample
-    answer = chat.answer_ids(example.history, example.conversation.tools, example.answer, stop_ids)
-    if example.cut and answer and answer[-1] in stop_ids:
-        answer.pop()
-    if not answer:
-        raise Refused("its answer is empty")
-    ids = torch.tensor(sample.prompt + answer)
-    return Sample(ids[:max_length], sample.start, cut=example.cut or len(ids) > max_length)
+    def complete(self, samples: list[Sample], report: Report) -> list[Sample]:
+        """The same samples in the same order, each with its answer."""
 
 
 @dataclass(frozen=True)
-class Answerer:
-    """Makes samples, and fills the feature cache on the way."""
-
-    chat: Chat
+class TargetAnswerer:
+    encoder: Encoder
     features: Features
-    sampling: Sampling | None  # None keeps logged answers
-    max_new_tokens: int
-    max_length: int
+    sampling: Sampling
     batch_size: int
 
-    def encode(self, example: Example, held_out: bool = False) -> Sample:
-        if self.sampling:
-            sample = encode_prompt(example, self.chat, self.max_length)
-        else:
-            stop_ids = self.features.target.stop_ids
-            sample = encode_logged(example, self.chat, self.max_length, stop_ids)
-        return replace(sample, held_out=held_out)
-
-    def room(self, sample: Sample) -> int:
-        """The most tokens that `complete` adds to a sample."""
-        return min(self.max_new_tokens, self.max_length - sample.start) if self.sampling else 0
-
     def cost(self, tokens: float) -> tuple[float, float]:
-        """Estimated seconds for a shard as such, and for each sample of this length in it."""
-        if not self.sampling and not self.features.cached:
+        if not self.encoder.max_new_tokens and not self.features.cached:
             return 0.0, 0.0
         target = self.features.target
         alone, batched = pass_seconds(target, 1), pass_seconds(target, self.batch_size)
         each = alone + tokens * ATTENTION_COST * batched / self.batch_size
-        return self.max_new_tokens * alone if self.sampling else 0.0, each
+        return self.encoder.max_new_tokens * alone, each / ranks.count()
 
-    def complete(self, samples: list[Sample], report: Callable[[float], None]) -> list[Sample]:
-        """Answer encoded prompts. `report` hears how many answers' worth of work is done."""
-        if self.sampling:
-            return self._regenerate(samples, self.sampling, report)
-        for done, sample in enumerate(samples):
-            report(done)
-            if not sample.held_out:
+    def check_room(self, tokens: int) -> None:
+        self.features.check_room(tokens)
+
+    def complete(self, samples: list[Sample], report: Report) -> list[Sample]:
+        with self.features.target.in_step():
+            if self.encoder.max_new_tokens:
+                return self._regenerate(samples, report)
+            for done, sample in enumerate(samples):
+                report(done)
                 self.features.fill(sample)
-        return samples
+            return samples
 
-    def _regenerate(
-        self, samples: list[Sample], sampling: Sampling, report: Callable[[float], None]
-    ) -> list[Sample]:
+    def _regenerate(self, samples: list[Sample], report: Report) -> list[Sample]:
         # Rows of like length waste less attention on padding.
-        samples = sorted(samples, key=lambda sample: sample.start)
-        requests = [
-            Request(s.prompt, self.room(s), int(digest(sampling.seed or 0, s.prompt)[:15], 16))
-            for s in samples
-        ]
+        order = sorted(range(len(samples)), key=lambda index: samples[index].start)
+        requests = [self.encoder.request(samples[index]) for index in order]
         work = 0.0
 
         def on_token(answer: Answer) -> None:
@@ -101,13 +69,12 @@ class Answerer:
             work += tokens / (prompt + answer.request.max_new_tokens)
             report(work)
 
-        features = self.features
+        features, rule, samples = self.features, rule_for(self.sampling), list(samples)
         record = features.taps if features.cached and features.room else ()
-        decoder = Decoder(features.target, rule_for(sampling), record=record, on_tokens=on_token)
+        decoder = Decoder(features.target, rule, record=record, on_tokens=on_token)
         for answer in decoder.decode(requests, self.batch_size):
-            ids = torch.tensor(answer.request.prompt + answer.tokens)
-            sample = replace(samples[answer.index], ids=ids, cut=not answer.ended)
-            if record and not sample.held_out and features.has_room(sample):
-                features.put(sample, Trace.join(answer.traces))
-            samples[answer.index] = sample
+            index = order[answer.index]
+            samples[index] = self.encoder.answered(samples[index], answer.tokens)
+            if record and features.has_room(samples[index]):
+                features.put(samples[index], Trace.join(answer.traces))
         return samples

@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from blockdraft import ranks
 from blockdraft.data.features import Features
-from blockdraft.data.shards import Sample, Samples
+from blockdraft.data.shards import Sample
+
+TOKENS_PER_PASS = 16_384  # with padding; a longer sequence goes alone
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,7 @@ class Anchored:
         return rows.clamp(max=last), rows <= last
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     features: Tensor  # [batch, length, taps * hidden]
     anchors: Tensor  # [batch, anchors]
     previous: Tensor  # [batch, anchors, slots]: the token before each slot, the anchor's first
@@ -43,7 +46,7 @@ def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
 
 
 def draw_step(
-    samples: Samples, seed: int, step: int, sequences: int, anchors: int
+    samples: Sequence[Sample], seed: int, step: int, sequences: int, anchors: int
 ) -> list[Anchored]:
     """The global batch of a step. An anchor is any answer token that has a successor."""
     drawn = []
@@ -56,16 +59,31 @@ def draw_step(
     return drawn
 
 
+def micro_batches(items: Sequence[Anchored], size: int) -> list[list[Anchored]]:
+    """This rank's part of a global batch, in groups of like length, the longest first.
+
+    Every rank gets the same number of groups, some perhaps empty, since each pass is collective.
+    """
+    waiting, groups = sorted(items, key=lambda item: -len(item.sample.ids)), []
+    while waiting:
+        count = ranks.count() * max(1, min(size, TOKENS_PER_PASS // len(waiting[0].sample.ids)))
+        groups.append(list(ranks.share(waiting[:count])))
+        del waiting[:count]
+    return groups
+
+
 def collate(items: Sequence[Anchored], features: Features, block_size: int) -> Batch:
+    # In place of nothing, an anchor that trains nothing keeps the shapes whole.
+    idle = Anchored(Sample(torch.tensor([0, 0]), 1), torch.tensor([1]))
+    items = [item if len(item.anchors) else idle for item in items] or [idle]
+    slots = [item.slots(block_size) for item in items]
+    uniques = [rows.unique(return_inverse=True) for rows, _ in slots]
+    with features.target.in_step():
+        traces = features.get([(i.sample, u[0]) for i, u in zip(items, uniques, strict=True)])
     parts = []
-    for item in items:
-        if len(item.anchors) == 0:  # an anchor that trains nothing keeps the shapes whole
-            item = Anchored(item.sample, torch.tensor([len(item.sample.ids) - 1]))
-        rows, trained = item.slots(block_size)
-        unique, index = rows.unique(return_inverse=True)
-        taught = features.get(item.sample, unique)
-        context = taught.features[: item.anchors[-1]]
-        tops = taught.top_ids[index], taught.top_logits[index]
+    for item, (rows, trained), (_, index), trace in zip(items, slots, uniques, traces, strict=True):
+        context = trace.features[: item.anchors[-1]]
+        tops = trace.top_ids[index], trace.top_logits[index]
         parts.append((context, item.anchors, item.sample.ids[rows], trained, *tops))
     columns = (pad_sequence(list(column), batch_first=True) for column in zip(*parts, strict=True))
     return Batch(*(column.to(features.target.device) for column in columns))

@@ -9,13 +9,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from blockdraft import ranks
 from blockdraft.config import FeatureSettings
 from blockdraft.console import note
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
 from blockdraft.files import atomic, digest
 from blockdraft.model.target import Target
-from blockdraft.model.trace import TOP_TOKENS, Trace, trace
+from blockdraft.model.trace import TOP_TOKENS, Trace, traces
 
 VERSION = 1
 GB = 10**9
@@ -34,7 +35,6 @@ class Features:
         taps: tuple[int, ...],
         folders: Sequence[Path],
         settings: FeatureSettings,
-        writers: int = 1,
     ) -> None:
         self.target, self.taps, self.folders, self.settings = target, taps, folders, settings
         on_cpu = target.device.type == "cpu"
@@ -43,7 +43,7 @@ class Features:
         existing = next(path for path in folders[0].resolve().parents if path.exists())
         free = shutil.disk_usage(existing).free - SPARE_DISK
         self.available = max(0, min(int(settings.cache_gb * GB) - self.used, free))
-        self.room = self.available // writers
+        self.room = self.available // ranks.count()
 
     def size(self, tokens: int) -> int:
         """The most bytes that this many tokens take."""
@@ -71,23 +71,27 @@ class Features:
     def put(self, sample: Sample, whole: Trace) -> None:
         """Store the features of all tokens but the last, and the rows that predict the answer."""
         path = self.folders[0] / self._name(sample)
+        is_new = not path.exists()  # a round that was killed may have written and counted it
         with atomic(path) as scratch:
             tensors = {name: tensor.cpu() for name, tensor in whole._asdict().items()}
             save_file(tensors, scratch, metadata={"format_version": str(VERSION)})
-        self.room = max(1, self.room - path.stat().st_size)
+        self.room = max(1, self.room - is_new * path.stat().st_size)
 
     def fill(self, sample: Sample) -> Path | None:
         """The sample's file, which is written first if it is missing and there is room."""
         if self.cached and not self.find(sample) and self.has_room(sample):
             rows = torch.arange(sample.start - 1, len(sample.ids) - 1)
-            self.put(sample, trace(self.target, sample.ids, rows, self.taps))
+            self.put(sample, traces(self.target, [(sample.ids, rows)], self.taps)[0])
         return self.find(sample) if self.cached else None
 
-    def get(self, sample: Sample, rows: Tensor) -> Trace:
-        """Features up to the last of the sorted `rows`, and the target's top tokens at them."""
-        path = self.fill(sample)
-        if path is None:
-            return trace(self.target, sample.ids, rows, self.taps)
+    def get(self, wanted: Sequence[tuple[Sample, Tensor]]) -> list[Trace]:
+        """For each sample and its sorted rows: features up to the last, and the rows' tokens."""
+        found = [(sample, rows, self.fill(sample)) for sample, rows in wanted]
+        missing = [(sample.ids, rows) for sample, rows, path in found if path is None]
+        live = iter(traces(self.target, missing, self.taps))
+        return [self._read(s, rows, path) if path else next(live) for s, rows, path in found]
+
+    def _read(self, sample: Sample, rows: Tensor, path: Path) -> Trace:
         try:
             whole = Trace(**load_file(path))
         except SafetensorError as error:

@@ -1,20 +1,24 @@
-"""Write prepared data shard by shard, so that an interrupted run continues.
+"""Write prepared data in rounds of one shard for each rank, so that an interrupted run continues.
 
-A shard's content follows from the examples and the settings. A time budget only settles the count.
+The samples and their order follow from the examples and the settings, whatever the number of ranks.
+A time budget only settles their count.
 """
 
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
+from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.console import note, progress
-from blockdraft.data.answers import Answerer
-from blockdraft.data.example import Skips
+from blockdraft.data.answers import Answerer, Report
+from blockdraft.data.encoding import Encoder
+from blockdraft.data.example import Example, Skips
 from blockdraft.data.shards import MANIFEST, Manifest, Sample, write_shard
 from blockdraft.data.split import Split
 from blockdraft.errors import InputError
@@ -25,94 +29,130 @@ FEWEST_PROMPTS = 4
 PREVIEW = 64
 
 
+@dataclass(frozen=True)
+class Examples:
+    """A split that the main rank holds for all."""
+
+    size: int
+    digest: str
+    split: Split | None
+
+    def take(self, start: int, count: int) -> list[tuple[Example, bool]]:
+        return self.split.take(start, count) if self.split else []
+
+    def deal(self, start: int, count: int) -> list[tuple[Example, bool]]:
+        """This rank's run of the next `count` examples."""
+        edges = [start + count * rank // ranks.count() for rank in range(ranks.count() + 1)]
+        return ranks.scatter(lambda: [self.take(a, b - a) for a, b in pairwise(edges)])
+
+
+@dataclass
+class Written:
+    """What one rank did in a round."""
+
+    shards: list[str] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # each a place and a reason
+
+
 @dataclass
 class Preparation:
     folder: Path
     manifest: Manifest
-    split: Split
+    examples: Examples
+    encoder: Encoder
     answerer: Answerer
+    batch_size: int
 
     @property
     def done(self) -> int:
         return self.manifest.counts.get("prompts", 0)
 
     def run(self, max_prompts: int | None, budget: Budget) -> None:
-        manifest, shard_size = self.manifest, BATCHES_PER_SHARD * self.answerer.batch_size
+        manifest, round_size = self.manifest, BATCHES_PER_SHARD * self.batch_size * ranks.count()
         if max_prompts is not None:
             manifest.prompts = max_prompts
         elif budget.minutes is None:
-            manifest.prompts = manifest.prompts or len(self.split.examples)
+            manifest.prompts = manifest.prompts or self.examples.size
         elif budget.exceeds(manifest.minutes):
             manifest.prompts, manifest.minutes = None, budget.minutes
         budget, skips = budget.less(manifest.seconds), Skips(Counter(manifest.skipped))
-        first, begun, tokens = self.done, time.monotonic(), self._typical_tokens()
+        first, begun, tokens = self.done, time.monotonic(), ranks.on_main(self._typical_tokens)
         fixed, each = self.answerer.cost(tokens) if manifest.prompts is None else (0.0, 0.0)
-        self.answerer.features.check_room(int(tokens * self._to_go(budget.left() - fixed, each)))
+        expected = int(tokens * self._to_go(budget.left() - fixed, each))
+        ranks.on_main(partial(self.answerer.check_room, expected))
 
         with progress("Preparing") as show:
 
             def report(answers: float) -> None:
-                spent, made = time.monotonic() - begun, self.done - first + answers
+                spent, made = time.monotonic() - begun, self.done - first + answers * ranks.count()
                 share = spent / (spent + max(budget.left(), 1))
                 if manifest.prompts is not None:
-                    share = made / max(1, min(manifest.prompts, len(self.split.examples)) - first)
+                    share = made / max(1, min(manifest.prompts, self.examples.size) - first)
                 show(share, f"about {first + made:.0f} answers")
 
             while True:
-                if self.done >= shard_size:
+                if self.done >= round_size:
                     each = manifest.seconds / self.done
-                to_go = self._to_go(budget.left() - fixed, each)
-                if manifest.prompts is None and to_go <= shard_size:
+                to_go = ranks.on_main(partial(self._to_go, budget.left() - fixed, each))
+                size = to_go if to_go <= 1.5 * round_size else round_size  # no tiny last round
+                if manifest.prompts is None and size == to_go:
                     manifest.prompts = self.done + to_go
-                if not self._add_shard(min(to_go, shard_size), skips, report):
+                if not to_go:
                     break
-        if not manifest.counts.get("training_tokens"):
+                self._add_round(size, skips, report)
+        ranks.on_main(partial(self._finish, skips))
+
+    def _finish(self, skips: Skips) -> None:
+        if not self.manifest.counts.get("training_tokens"):
             (self.folder / MANIFEST).unlink(missing_ok=True)  # so that other limits are not refused
             reason = skips.first or "no answer outside the held-out ones has two tokens"
             raise InputError(f"There is nothing to train on ({reason}). Add data, or raise limits.")
-        manifest.save(self.folder)
-        note(summary(manifest))
+        self.manifest.save(self.folder)
+        note(summary(self.manifest))
 
     def _typical_tokens(self) -> float:
         """The mean length of the first samples, if every answer runs to its limit."""
         lengths = []
-        for example, _ in self.split.examples[:PREVIEW]:
+        for example, _ in self.examples.take(0, PREVIEW):
             with suppress(Refused):
-                sample = self.answerer.encode(example)
-                lengths.append(len(sample.ids) + self.answerer.room(sample))
-        return fmean(lengths or [self.answerer.max_length])
+                sample = self.encoder.encode(example)
+                lengths.append(len(sample.ids) + self.encoder.room(sample))
+        return fmean(lengths or [self.encoder.max_length])
 
     def _to_go(self, seconds: float, seconds_each: float) -> int:
         """Prompts still to prepare: up to the settled count, or as many as there is time for."""
-        left = len(self.split.examples) - self.manifest.cursor
+        left = self.examples.size - self.manifest.cursor
         if self.manifest.prompts is not None:
             return max(0, min(left, self.manifest.prompts - self.done))
         fitting = int(seconds / seconds_each) if seconds_each else left
         return min(left, max(0, fitting, FEWEST_PROMPTS - self.done))
 
-    def _add_shard(self, size: int, skips: Skips, report: Callable[[float], None]) -> bool:
+    def _add_round(self, size: int, skips: Skips, report: Report) -> None:
         manifest, begun = self.manifest, time.monotonic()
-        samples: list[Sample] = []
-        while len(samples) < size and manifest.cursor < len(self.split.examples):
-            example, held_out = self.split.examples[manifest.cursor]
-            manifest.cursor += 1
-            try:
-                samples.append(self.answerer.encode(example, held_out))
-            except Refused as error:
-                skips.add(example.conversation.where, str(error))
-        manifest.skipped = dict(skips.counts)
-        if not samples:
-            return False
-        samples = self.answerer.complete(samples, report)
-        name = f"shard-{len(manifest.shards):05d}.arrow"
-        write_shard(self.folder / name, samples)
-        manifest.shards.append(name)
-        manifest.counts = {
-            key: count + manifest.counts.get(key, 0) for key, count in tally(samples).items()
-        }
+        examples, counts = self.examples.deal(manifest.cursor, size), Counter(manifest.counts)
+        for written in ranks.on_each(partial(self._write_shard, examples, report)):
+            manifest.shards += written.shards
+            counts.update(written.counts)
+            for where, reason in written.skipped:
+                skips.add(where, reason)
+        manifest.cursor += size
+        manifest.counts, manifest.skipped = dict(counts), dict(skips.counts)
         manifest.seconds += time.monotonic() - begun
-        manifest.save(self.folder)
-        return True
+        ranks.on_main(partial(manifest.save, self.folder))
+
+    def _write_shard(self, examples: list[tuple[Example, bool]], report: Report) -> Written:
+        written, samples = Written(), []
+        for example, held_out in examples:
+            try:
+                samples.append(self.encoder.encode(example, held_out))
+            except Refused as error:
+                written.skipped.append((example.conversation.where, str(error)))
+        if samples := self.answerer.complete(samples, report):
+            written.shards.append(f"shard-{self.manifest.cursor:09d}-{ranks.rank()}.arrow")
+            written.counts.update(tally(samples))
+            write_shard(self.folder / written.shards[0], samples)
+        return written
 
 
 def tally(samples: list[Sample]) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import sys
 
-from blockdraft.data.answers import encode_logged
+from blockdraft.data.encoding import encode_logged
 from blockdraft.data.example import Conversation
 from blockdraft.model.chat import Chat, Refused
 

@@ -23,6 +23,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow")
 MAX_LINE = 2**26
+ROWS_AT_ONCE = 1024
 HEADER_ROWS = 20  # a title may stand above a table's header
 
 
@@ -111,7 +112,7 @@ def table_records(path: Path, is_header: IsHeader, skips: Skips) -> Iterator[Rec
 
 def arrow_records(path: Path) -> Iterator[Record]:
     if suffix(path) == ".parquet":
-        batches = pq.ParquetFile(path).iter_batches()
+        batches = pq.ParquetFile(path).iter_batches(ROWS_AT_ONCE)
     else:
         content = pa.memory_map(str(path))
         is_file = content.read(6) == b"ARROW1"
@@ -121,7 +122,8 @@ def arrow_records(path: Path) -> Iterator[Record]:
             if is_file
             else pa.ipc.open_stream(content)
         )
-    for number, record in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
+    pieces = (b.slice(i, ROWS_AT_ONCE) for b in batches for i in range(0, len(b), ROWS_AT_ONCE))
+    for number, record in enumerate(chain.from_iterable(p.to_pylist() for p in pieces), 1):
         yield f"{path} row {number}", record
 
 

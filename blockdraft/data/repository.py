@@ -22,7 +22,7 @@ LANGUAGES = {
     **{".sh": "Bash", ".sql": "SQL"},
 }
 NOT_OWN_CODE = {"__pycache__", "node_modules", "site-packages", "third_party", "vendor"}
-GENERATED_FOLDER_MARKS = ("pyvenv.cfg", "data/shard-00000.arrow")  # environments and our runs
+GENERATED_FOLDER_MARKS = ("pyvenv.cfg", "data/shard-*.arrow")  # environments and our runs
 MAX_FILE_BYTES = 2**20
 EXCERPT = 400  # characters; a long prompt costs as much as an answer, and teaches nothing
 MAX_EXCERPTS = 8
@@ -44,9 +44,9 @@ CODE_REQUESTS = (
     "Add type hints and comments:\n```python\n{code}\n```",
     "Explain what this code does:\n```python\n{code}\n```",
 )
-# A function gives one request, drawn from those whose fields it can fill. Instructions count twice:
+# A function gives one request, drawn from those whose fields it can fill. Instructions count most:
 # with short prompts and long answers, they yield half as many tokens again for the same compute.
-REQUESTS = 2 * INSTRUCTIONS + CODE_REQUESTS
+REQUESTS = 4 * INSTRUCTIONS + CODE_REQUESTS
 RAW_REQUESTS = ("{stub}\n", "{start}\n")
 
 
@@ -58,7 +58,7 @@ def walk(folder: Path, skipped: frozenset[str] = frozenset()) -> Iterator[Path]:
             for name in folders
             if not name.startswith(".")
             and name not in NOT_OWN_CODE | skipped
-            and not any(Path(parent, name, mark).exists() for mark in GENERATED_FOLDER_MARKS)
+            and not any(any(Path(parent, name).glob(mark)) for mark in GENERATED_FOLDER_MARKS)
         )
         for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
             if path.is_file() and not path.is_symlink():
@@ -103,7 +103,7 @@ def fields_of(node: ast.FunctionDef | ast.AsyncFunctionDef, lines: list[str]) ->
     fields["task"] = task_of(docstring or "") or task_of(words) or ""
     if docstring:
         fields["stub"] = through(node.body[0].end_lineno)
-    if len(node.body) > 2:
+    if len(node.body) > 2 and (docstring or not node.name.startswith("_")):
         fields["code"] = code
         fields["start"] = through(node.body[1].end_lineno)
     return {key: text for key, text in fields.items() if 0 < len(text) <= EXCERPT}

@@ -12,6 +12,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from blockdraft import ranks
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import atomic, check_version, read_json, write_json
 from blockdraft.formats.dflash import Origin
@@ -61,6 +62,11 @@ class Manifest:
         write_json(folder / MANIFEST, {"format_version": VERSION, **asdict(self)})
 
     @classmethod
+    def agreed(cls, folder: Path) -> "Manifest":
+        """As the main rank sees it. A network file system may show the others an older one."""
+        return ranks.on_main(lambda: cls.load(folder))
+
+    @classmethod
     def load(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
         if not path.is_file():
@@ -86,18 +92,19 @@ def write_shard(path: Path, samples: Sequence[Sample]) -> None:
 
 def read_shard(path: Path) -> pa.Table:
     try:
-        return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        with pa.memory_map(str(path)) as file:  # the mapping outlives the descriptor
+            return pa.ipc.open_file(file).read_all()
     except (OSError, pa.ArrowException) as error:
         raise InputError(
             f"Cannot read {path}: {first_line(error)}. Restore it, or prepare into another --out."
         ) from error
 
 
-class Samples:
+class Samples(Sequence[Sample]):
     """The training side or the held-out side of some data folders, memory-mapped."""
 
     def __init__(self, folders: Sequence[Path], held_out: bool = False) -> None:
-        paths = [folder / name for folder in folders for name in Manifest.load(folder).shards]
+        paths = [folder / name for folder in folders for name in Manifest.agreed(folder).shards]
         self.tables = [read_shard(path) for path in paths]
         self.rows = [np.flatnonzero(t["held_out"].to_numpy() == held_out) for t in self.tables]
         self.offsets = list(accumulate(map(len, self.rows), initial=0))
@@ -106,10 +113,17 @@ class Samples:
     def __len__(self) -> int:
         return self.offsets[-1]
 
+    def longest(self, count: int) -> list[Sample]:
+        lengths = [
+            np.diff(table["input_ids"].chunk(0).offsets)[rows]
+            for table, rows in zip(self.tables, self.rows, strict=True)
+        ]
+        return [self[int(index)] for index in np.concatenate(lengths).argsort()[::-1][:count]]
+
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: int) -> Sample:
+    def __getitem__(self, index: int) -> Sample:  # type: ignore[override]
         shard = bisect_right(self.offsets, index) - 1
         table, row = self.tables[shard], self.rows[shard][index - self.offsets[shard]]
         ids = torch.from_numpy(table["input_ids"][row].values.to_numpy().astype(np.int64))

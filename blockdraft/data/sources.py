@@ -56,14 +56,16 @@ def parse(
         skips.add(where, "it has no prompt")
 
 
-def read_file(path: Path, columns: ColumnSettings, raw: bool, skips: Skips) -> list[Conversation]:
+def read_file(
+    path: Path, columns: ColumnSettings, raw: bool, skips: Skips
+) -> Iterator[Conversation]:
     if path.suffix.lower() in LANGUAGES:
-        return list(code_conversations(path, raw, skips))
+        return code_conversations(path, raw, skips)
 
     def is_header(cells: list[str]) -> bool:
         return find(cells, columns.prompt_column, PROMPT_COLUMNS) is not None
 
-    return list(parse(path, file_records(path, is_header, skips), columns, skips))
+    return parse(path, file_records(path, is_header, skips), columns, skips)
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -84,16 +86,17 @@ def files_in(folder: Path) -> list[Path]:
 
 def read_source(
     source: str, columns: ColumnSettings, raw: bool, skips: Skips
-) -> list[Conversation]:
+) -> Iterator[Conversation]:
     path, skipped = Path(source).expanduser(), skips.counts.total()
     if is_remote(source):
-        found = list(parse(source, hub_records(source), columns, skips))
+        found = parse(source, hub_records(source), columns, skips)
     else:
         files = files_in(path) if path.is_dir() else [path]
-        found = [each for file in files for each in read_file(file, columns, raw, skips)]
-    if not found:
+        found = (each for file in files for each in read_file(file, columns, raw, skips))
+    if (first := next(found, None)) is None:
         kind = "usable records" if skips.counts.total() > skipped else "records"
         if path.is_dir():
             kind += " or source code"
         raise InputError(f"{source} holds no {kind}. Name a source with prompts or code in it.")
-    return found
+    yield first
+    yield from found

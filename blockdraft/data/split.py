@@ -1,8 +1,12 @@
-"""Remove duplicates, hold out whole groups, and fix the order in which examples are used."""
+"""Remove duplicates, hold out whole groups, and fix the order in which examples are used.
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+The examples wait in a temporary SQLite file, so memory does not grow with the data.
+"""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
 from heapq import merge
 
 from blockdraft.data.example import Conversation, Example
@@ -12,52 +16,90 @@ from blockdraft.files import digest
 HOLD_OUT_EVERY = 20
 MOST_HELD_OUT = 1000
 
+TABLES = """
+    CREATE TABLE conversations (body TEXT);
+    CREATE TABLE examples (key TEXT PRIMARY KEY, family TEXT, conversation, turn) WITHOUT ROWID;
+    CREATE TABLE places (place INTEGER PRIMARY KEY, conversation, turn, held_out);
+"""
+# Of duplicates in several groups, the same one stays whatever the order of reading.
+ADD_EXAMPLE = """
+    INSERT INTO examples VALUES (:key, :family, :conversation, :turn) ON CONFLICT (key)
+    DO UPDATE SET family = :family, conversation = :conversation, turn = :turn
+    WHERE :family < family
+"""
+GROUP_SIZES = "SELECT family, COUNT(*) FROM examples GROUP BY family ORDER BY family"
+SLICE = """
+    SELECT body, turn, held_out FROM places JOIN conversations ON conversations.rowid = conversation
+    WHERE place >= ? ORDER BY place LIMIT ?
+"""
 
-@dataclass(frozen=True)
+
 class Split:
-    examples: list[tuple[Example, bool]]  # each with whether it is held out
-    duplicates: int
-    unanswered: int
-    digest: str  # changes exactly when the examples do
+    """Any prefix of the examples is a fair sample, so a budget may stop anywhere."""
 
+    def __init__(self, conversations: Iterable[Conversation], keep_answers: bool, seed: int):
+        self.store = sqlite3.connect("")
+        try:
+            self.store.executescript(TABLES)
+            usable, self.unanswered = self._add(conversations, keep_answers, seed)
+            (self.size,) = self.store.execute("SELECT COUNT(*) FROM examples").fetchone()
+            if not self.size:
+                raise InputError(
+                    "The data has no answers to keep. Name their column with --answer-column, "
+                    "or use --answers regenerate."
+                )
+            self.duplicates = usable - self.size
+            self.digest = self._order(self._held_out_groups())  # changes exactly when the data does
+        except sqlite3.OperationalError as error:
+            raise OSError(f"Cannot sort the prompts in the folder TMPDIR: {error}") from error
 
-def held_out_groups(sizes: Counter[str], seed: int) -> set[str]:
-    """Groups that make up about one part in HOLD_OUT_EVERY, and never all of them."""
-    quota = min(MOST_HELD_OUT, -(-sizes.total() // HOLD_OUT_EVERY))
-    held: set[str] = set()
-    for group in sorted(sizes, key=lambda group: digest(seed, group)):
-        if sizes[group] <= quota:
-            held.add(group)
-            quota -= sizes[group]
-    if len(sizes) < 2:
-        return set()
-    return held or {min(sizes, key=lambda group: (sizes[group], group))}
+    def take(self, start: int, count: int) -> list[tuple[Example, bool]]:
+        """Examples, each with whether it is held out."""
+        return [
+            (Example(Conversation(**json.loads(body)), turn), bool(held_out))
+            for body, turn, held_out in self.store.execute(SLICE, (start, count))
+        ]
 
+    def _add(
+        self, conversations: Iterable[Conversation], keep_answers: bool, seed: int
+    ) -> tuple[int, int]:
+        usable = unanswered = 0
+        for each in conversations:
+            body = json.dumps(vars(each))
+            row = self.store.execute("INSERT INTO conversations VALUES (?)", [body]).lastrowid
+            for example in each.examples():
+                if keep_answers and not example.answer:
+                    unanswered += 1
+                    continue
+                usable += 1
+                key, family = digest(seed, example.key(keep_answers)), digest(seed, each.group)
+                values = {"key": key, "family": family, "conversation": row, "turn": example.turn}
+                self.store.execute(ADD_EXAMPLE, values)
+        return usable, unanswered
 
-def split(conversations: Iterable[Conversation], keep_answers: bool, seed: int) -> Split:
-    """Any prefix of the result is a fair sample, so a budget may stop anywhere in it."""
-    examples = [example for each in conversations for example in each.examples()]
-    usable = [example for example in examples if example.answer or not keep_answers]
-    if not usable:
-        raise InputError(
-            "The data has no answers to keep. Name their column with --answer-column, "
-            "or use --answers regenerate."
-        )
-    unique: dict[str, Example] = {}
-    for example in sorted(usable, key=lambda example: example.conversation.group):
-        unique.setdefault(digest(seed, example.key(keep_answers)), example)
-    shuffled = [unique[key] for key in sorted(unique)]
-    held = held_out_groups(Counter(example.conversation.group for example in shuffled), seed)
-    training = [(e, False) for e in shuffled if e.conversation.group not in held]
-    validation = [(e, True) for e in shuffled if e.conversation.group in held]
-    places = merge(
-        enumerate(training),
-        ((index * (HOLD_OUT_EVERY - 1), item) for index, item in enumerate(validation)),
-        key=lambda place: place[0],
-    )
-    return Split(
-        examples=[item for _, item in places],
-        duplicates=len(usable) - len(unique),
-        unanswered=len(examples) - len(usable),
-        digest=digest(sorted(unique), sorted(held)),
-    )
+    def _held_out_groups(self) -> set[str]:
+        """Groups that make up about one part in HOLD_OUT_EVERY, and never all of them."""
+        quota, held = min(MOST_HELD_OUT, -(-self.size // HOLD_OUT_EVERY)), set()
+        smallest = self.size, ""
+        for group, size in self.store.execute(GROUP_SIZES):
+            smallest = min(smallest, (size, group))
+            if size <= quota:
+                held.add(group)
+                quota -= size
+        return set() if smallest[0] == self.size else held or {smallest[1]}
+
+    def _order(self, held: set[str]) -> str:
+        """Number the examples, with held-out ones at even distances. Returns their digest."""
+
+        def side(held_out: bool, distance: int) -> Iterator[tuple[int, bool, str, int, int]]:
+            rows = self.store.execute("SELECT * FROM examples ORDER BY key")
+            chosen = (row for row in rows if (row[1] in held) == held_out)
+            for index, (key, _, conversation, turn) in enumerate(chosen):
+                yield index * distance, held_out, key, conversation, turn
+
+        whole, merged = hashlib.sha256(), merge(side(False, 1), side(True, HOLD_OUT_EVERY - 1))
+        for place, (_, held_out, key, *example) in enumerate(merged):
+            whole.update(f"{key}{held_out}".encode())
+            values = place, *example, held_out
+            self.store.execute("INSERT INTO places VALUES (?, ?, ?, ?)", values)
+        return whole.hexdigest()[:24]

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.console import progress
 from blockdraft.eval.acceptance import acceptance, loops, ratio
 from blockdraft.inference.loop import SPECULATIVE_BATCH, Answer, Decoder, Request
 from blockdraft.inference.rules import Coupled
 from blockdraft.model.target import Target
-from blockdraft.model.trace import trace
+from blockdraft.model.trace import traces
 
 TIMED_SHARE = 0.5  # of a budget
 
@@ -42,7 +43,8 @@ def first_difference(target: Target, ours: Answer, plain: Answer) -> dict[str, A
     if position is None:
         return None
     ids = torch.tensor(plain.request.prompt + plain.tokens[:position])
-    best, second = trace(target, ids, torch.tensor([len(ids) - 1]), ()).top_logits[0, :2].tolist()
+    (trace,) = traces(target, [(ids, torch.tensor([len(ids) - 1]))], ())
+    best, second = trace.top_logits[0, :2].tolist()
     return {"position": position, "logit_gap": best - second}
 
 
@@ -59,17 +61,23 @@ def figures(
     }
 
 
-def measure(
+def joined(own: Any) -> list[Any]:
+    return [item for items in ranks.gather(own) for item in items]
+
+
+def decode_share(
     name: str, decoder: Decoder, requests: Sequence[Request], most_timed: int | None, budget: Budget
-) -> dict[str, Any]:
-    """Time the first prompts one by one, then decode the others in batches while time is left."""
+) -> tuple[list[Answer], list[tuple[Timing, Timing]]]:
+    """Time this rank's first prompts one by one, then batch its others while time is left."""
+    to_time, requests = ranks.share(requests[:most_timed]), ranks.share(requests)
+    if not requests:
+        return [], []
     plain = replace(decoder, draft=None)
     for each in (decoder, plain):  # a kernel's first call is slow
         timed(each, replace(requests[0], max_new_tokens=min(3, requests[0].max_new_tokens)))
     pairs: list[tuple[Timing, Timing]] = []
     answers: list[Answer] = []
     begun, allowed = time.monotonic(), budget.left()
-    to_time = requests[:most_timed]
     work = len(requests) + 3 * len(to_time)  # a timed prompt costs about four batched ones
 
     with progress(f"Evaluating {name}") as show:
@@ -95,13 +103,28 @@ def measure(
         for answer in decoder.decode(rest, SPECULATIVE_BATCH):
             answers.append(answer)
             report()
+    return answers, pairs
 
+
+def measure(
+    name: str, decoder: Decoder, requests: Sequence[Request], most_timed: int | None, budget: Budget
+) -> dict[str, Any]:
+    """The figures of all ranks together. Speeds are those of one device."""
+    with decoder.target.in_step():
+        answers, pairs = decode_share(name, decoder, requests, most_timed, budget)
+        numbers = ranks.share(range(1, len(requests) + 1))
+        differences = [
+            {"prompt": number, **found}
+            for number, (ours, plain) in zip(numbers, pairs, strict=False)
+            if isinstance(decoder.rule, Coupled)
+            and (found := first_difference(decoder.target, ours.answer, plain.answer))
+        ]
+    answers, pairs, differences = map(joined, (answers, pairs, differences))
     clean = [answer for answer in answers if not loops(answer.tokens)]
     clean_pairs = [pair for pair in pairs if not loops(pair[0].answer.tokens)]
     result = figures(answers, pairs, decoder.block_size)
     result["looping_answers"] = len(answers) - len(clean)
     result["without_loops"] = figures(clean, clean_pairs, decoder.block_size)
     if isinstance(decoder.rule, Coupled):
-        found = (first_difference(decoder.target, a.answer, b.answer) for a, b in pairs)
-        result["differences"] = [{"prompt": n, **d} for n, d in enumerate(found, 1) if d]
+        result["differences"] = sorted(differences, key=lambda found: found["prompt"])
     return result

@@ -94,12 +94,26 @@ class Decoder:
     def block_size(self) -> int:
         return self.draft.config.block_size if self.draft else 1
 
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.draft.config.target_layer_ids if self.draft else self.record
+
     def _prefill(
         self, answer: Answer, row: int, cache: KVCache, proposer: Proposer | None
     ) -> Answer:
         device, prompt = self.target.device, answer.request.prompt
-        span = Span.at(row, [0], len(prompt), device)
-        logits = self._run(self._tensor([prompt]), span, [answer], cache, proposer, last=1)
+        recorded = []
+        for span, hidden, features in self.target.prefill(
+            self._tensor([prompt]), row, cache, self.taps
+        ):
+            last = hidden[:, -1:]
+            if proposer is not None:
+                proposer.observe(features, span)
+            elif self.record:
+                recorded.append(features[0].bfloat16())
+        logits = self.target.logits(last)
+        if recorded:
+            answer.traces.append(Trace.of(torch.cat(recorded), logits[0]))
         keys = noise_keys(self._seeds([answer]), span.positions[:, -1:] + 1)
         tokens, _ = self.rule.verify(logits, Proposal.empty(1, device), keys)
         self._emit(answer, tokens[0].tolist())
@@ -116,31 +130,17 @@ class Decoder:
         else:
             proposal = proposer.propose(anchors, span, self._tensor(widths), self.rule, keys)
         block = torch.cat([anchors[:, None], proposal.guesses], dim=1)
-        logits = self._run(block, span, active, cache, proposer, last=block.shape[1])
+        hidden, features = self.target(block, span, cache, self.taps)
+        logits = self.target.logits(hidden)
+        if proposer is not None:
+            proposer.observe(features, span)
+        elif self.record:
+            for answer, *parts in zip(active, *Trace.of(features, logits), strict=True):
+                answer.traces.append(Trace(*parts))
         tokens, counts = self.rule.verify(logits, proposal, keys)
         results = torch.cat([counts[:, None], tokens], dim=1).tolist()
         for answer, (count, *chosen) in zip(active, results, strict=True):
             answer.produced.append(self._emit(answer, chosen[:count]))
-
-    def _run(
-        self,
-        ids: Tensor,
-        span: Span,
-        answers: list[Answer],
-        cache: KVCache,
-        proposer: Proposer | None,
-        last: int,
-    ) -> Tensor:
-        """Run the target. Returns the logits of each row's `last` tokens."""
-        taps = self.draft.config.target_layer_ids if self.draft else self.record
-        hidden, features = self.target(ids, span, cache, taps)
-        logits = self.target.logits(hidden[:, -last:])
-        if proposer is not None:
-            proposer.observe(features, span)
-        elif self.record:
-            for answer, *parts in zip(answers, *Trace.of(features, logits), strict=True):
-                answer.traces.append(Trace(*parts))
-        return logits
 
     def _emit(self, answer: Answer, tokens: list[int]) -> int:
         """Append tokens up to the limit or an end token. Returns how many were taken."""

@@ -16,7 +16,8 @@ from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DraftConfig
 from blockdraft.model.loading import load_shape, load_target, load_tokenizer
 from blockdraft.model.packed import packed
-from blockdraft.model.target import Target, TargetShape
+from blockdraft.model.shape import TargetShape
+from blockdraft.model.target import Target
 
 
 def other_target(draft: str, target: str, reason: str) -> InputError:
@@ -56,6 +57,7 @@ class Pair:
         precision: Precision,
         chat_template: str | None,
         template_kwargs: dict[str, Any] | None,
+        sharded: bool = False,
     ) -> "Pair":
         """What the caller leaves open, a draft of ours remembers."""
         template = read_template(chat_template)
@@ -72,7 +74,7 @@ class Pair:
             check_shapes(draft, config, target, shape)
             network = load_draft(draft)
         chat = Chat(load_tokenizer(target), template, template_kwargs)
-        model = load_target(target, precision)
+        model = load_target(target, precision, sharded)
         if draft and origin and origin.target.digest != model.identity.digest:
             if not origin.target.is_related(model.identity):
                 raise other_target(draft, target, f"it learned the weights of {origin.target.name}")

@@ -17,7 +17,8 @@ class Proposer:
 
     def observe(self, features: Tensor, span: Span) -> None:
         """Add a target pass to the context. A later pass overwrites its rejected tokens."""
-        for layer, (keys, values) in enumerate(self.draft.context(features, span.positions)):
+        context = self.draft.context(features, span.positions)
+        for layer, (keys, values) in enumerate(self.draft.keys_values(context)):
             self.cache.write(layer, span, keys, values)
 
     def states(self, anchors: Tensor, span: Span, widths: Tensor) -> Tensor:

@@ -29,11 +29,13 @@ class Pass:
     def mask(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
         """The additive causal mask. [batch, 1, groups * width, end]"""
         if (window, groups) not in self.masks:
-            positions = self.span.positions.repeat(1, groups)[:, None, :, None]
-            age = positions - torch.arange(self.span.end, device=positions.device)
-            hidden = age < 0 if window is None else (age < 0) | (age >= window)
+            positions = self.span.positions[:, None, :, None]
+            keys = torch.arange(self.span.end, device=positions.device)
+            hidden = keys > positions
+            if window is not None:
+                hidden |= keys <= positions - window
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            self.masks[window, groups] = mask
+            self.masks[window, groups] = mask.repeat(1, 1, groups, 1)
         return self.masks[window, groups]
 
 

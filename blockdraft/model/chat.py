@@ -46,9 +46,9 @@ class Chat:
     def prompt_ids(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
         """The ids that a server would see before it answers."""
         if self.is_raw:
-            ids = self._encode("\n\n".join(m["content"] for m in messages), special=True)
+            ids = self.encode("\n\n".join(m["content"] for m in messages), special=True)
         else:
-            ids = self._encode(self._render(messages, tools, generate=True))
+            ids = self.encode(self._render(messages, tools, generate=True))
         if not ids:
             raise Refused("the prompt is empty")
         return ids
@@ -63,7 +63,7 @@ class Chat:
         """The ids that the target generated for a logged answer, up to its end token."""
         if self.is_raw:
             end = self.tokenizer.eos_token_id
-            return self._encode(answer["content"]) + ([end] if end in stop_ids else [])
+            return self.encode(answer["content"]) + ([end] if end in stop_ids else [])
         whole = self._render([*messages, answer], tools)
         # What a template puts before any answer, such as an empty thinking block, is filler.
         marked = self._render([*messages, {"role": "assistant", "content": MARKER}], tools)
@@ -71,9 +71,9 @@ class Chat:
         for start in (filler, self._render(messages, tools, generate=True)):
             if whole.startswith(start):
                 text = whole.removeprefix(start)
-                ids = self._encode(text)
+                ids = self.encode(text)
                 end = next((i for i, token in enumerate(ids) if token in stop_ids), None)
-                return self._encode(text.removesuffix(closing)) if end is None else ids[: end + 1]
+                return self.encode(text.removesuffix(closing)) if end is None else ids[: end + 1]
         raise Refused("the chat template does not put the answer after its prompt")
 
     def text(self, ids: list[int]) -> str:
@@ -81,7 +81,7 @@ class Chat:
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
-    def _encode(self, text: str, special: bool = False) -> list[int]:
+    def encode(self, text: str, special: bool = False) -> list[int]:
         # JSON can hold half of a surrogate pair, which a tokenizer cannot.
         text = text.encode(errors="replace").decode()
         return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, pad, rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import embedding, pad, rms_norm, silu
+from torch.utils.checkpoint import checkpoint
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
+from blockdraft.model.block_attention import Mask, attend, for_device, visibility
 from blockdraft.model.dflash2 import BlockConvolution, Selector
 from blockdraft.model.draft_config import DraftConfig
 
@@ -16,26 +19,12 @@ KeysValues = tuple[Tensor, Tensor]  # each [batch, kv heads, length, dim]
 Angles = tuple[Tensor, Tensor]  # cosines and sines, each [batch, 1, length, dim]
 
 
-def visibility(
-    anchors: Tensor, widths: Tensor, block: int, length: int, window: int | None, causal: bool
-) -> Tensor:
-    """Each block sees the context before its anchor, and its own first `widths` slots.
+class Context(NamedTuple):
+    """Projected features. In training each layer takes its own keys from them, inside its forward,
+    which is the only place where a sharded layer's weights are whole."""
 
-    [batch, anchors], [batch] -> [batch, 1, anchors * block, length + anchors * block]
-    """
-    index = torch.arange(anchors.shape[1] * block, device=anchors.device)
-    owner, slot = index // block, index % block
-    starts = anchors[:, owner, None]
-    context_age = starts - torch.arange(length, device=anchors.device)
-    block_age = slot[:, None] - slot
-    context = context_age > 0
-    own = (owner[:, None] == owner) & ((slot < widths[:, None, None]) | (block_age == 0))
-    if causal:
-        own = own & (block_age >= 0)
-    if window is not None:
-        context = context & (context_age + slot[:, None] < window)
-        own = own & (block_age.abs() < window)
-    return torch.cat([context, own], dim=-1)[:, None]
+    states: Tensor  # [batch, length, hidden]
+    angles: Angles
 
 
 class Rotary(nn.Module):
@@ -91,15 +80,15 @@ class Attention(nn.Module):
         keys = rotate(self.k_norm(self.split(self.k_proj(states))), angles)
         return keys, self.split(self.v_proj(states))
 
-    def forward(self, blocks: Tensor, context: KeysValues, angles: Angles, mask: Tensor) -> Tensor:
+    def forward(
+        self, blocks: Tensor, context: Context | KeysValues, angles: Angles, mask: Mask
+    ) -> Tensor:
         states = blocks.flatten(1, 2)
         queries = rotate(self.q_norm(self.split(self.q_proj(states))), angles)
-        groups = queries.shape[1] // context[0].shape[1]
-        keys, values = (
-            torch.cat(parts, dim=2).repeat_interleave(groups, dim=1)
-            for parts in zip(context, self.keys_values(states, angles), strict=True)
-        )
-        mixed = scaled_dot_product_attention(queries, keys, values, mask)
+        earlier = self.keys_values(*context) if isinstance(context, Context) else context
+        own = self.keys_values(states, angles)
+        keys, values = (torch.cat(parts, dim=2) for parts in zip(earlier, own, strict=True))
+        mixed = attend(queries, keys, values, mask)
         return self.o_proj(mixed.transpose(1, 2).flatten(2)).view_as(blocks)
 
 
@@ -125,10 +114,12 @@ class Layer(nn.Module):
         self.mlp = MLP(config)
         self.mlp_conv = BlockConvolution(hidden, dflash2) if dflash2 else None
 
-    def forward(self, blocks: Tensor, context: KeysValues, angles: Angles, mask: Tensor) -> Tensor:
-        attend = partial(self.self_attn, context=context, angles=angles, mask=mask)
+    def forward(
+        self, blocks: Tensor, context: Context | KeysValues, angles: Angles, mask: Mask
+    ) -> Tensor:
+        attention = partial(self.self_attn, context=context, angles=angles, mask=mask)
         for norm, convolution, sublayer in (
-            (self.input_layernorm, self.attention_conv, attend),
+            (self.input_layernorm, self.attention_conv, attention),
             (self.post_attention_layernorm, self.mlp_conv, self.mlp),
         ):
             normed = norm(blocks)
@@ -143,6 +134,7 @@ class Draft(nn.Module):
         super().__init__()
         hidden, dflash2 = config.hidden_size, config.dflash2
         self.config = config
+        self.recompute = False  # activation checkpointing
         self.fc = nn.Linear(len(config.target_layer_ids) * hidden, hidden, bias=False)
         self.hidden_norm = Norm(hidden, config.norm_eps)
         self.rotary = Rotary(config)
@@ -152,18 +144,21 @@ class Draft(nn.Module):
             Selector(hidden, config.vocab_size, dflash2.selector_rank) if dflash2 else None
         )
 
-    def context(self, features: Tensor, positions: Tensor) -> list[KeysValues]:
-        """Each layer's keys and values. [batch, length, taps * hidden], [batch, length]"""
-        states, angles = self.hidden_norm(self.fc(features)), self.rotary(positions)
+    def context(self, features: Tensor, positions: Tensor) -> Context:
+        """[batch, length, taps * hidden], [batch, length]"""
+        return Context(self.hidden_norm(self.fc(features)), self.rotary(positions))
+
+    def keys_values(self, context: Context) -> list[KeysValues]:
+        """Each layer's, for a cache."""
         attentions = (module for module in self.modules() if isinstance(module, Attention))
-        return [attention.keys_values(states, angles) for attention in attentions]
+        return [attention.keys_values(*context) for attention in attentions]
 
     def forward(
         self,
         table: Tensor,
         tokens: Tensor,
         anchors: Tensor,
-        context: Sequence[KeysValues],
+        context: Context | Sequence[KeysValues],
         widths: Tensor | None = None,
     ) -> Tensor:
         """The state of every slot after an anchor. -> [batch, anchors, block - 1, hidden]
@@ -178,11 +173,13 @@ class Draft(nn.Module):
         blocks = embedding(ids, table).to(self.norm.weight.dtype) * config.input_embedding_scale
         positions = anchors[..., None] + torch.arange(block, device=anchors.device)
         angles = self.rotary(positions.flatten(1))
+        is_shared = isinstance(context, Context)
+        length = context.states.shape[1] if isinstance(context, Context) else context[0][0].shape[2]
         masks = {}
         for window in set(config.windows):
             causal = window is not None if config.is_causal is None else config.is_causal
-            length = context[0][0].shape[2]
-            masks[window] = visibility(anchors, widths, block, length, window, causal)
-        for layer, keys_values, window in zip(self.layers, context, config.windows, strict=True):
-            blocks = layer(blocks, keys_values, angles, masks[window])
+            masks[window] = for_device(visibility(anchors, widths, block, length, window, causal))
+        for index, (layer, window) in enumerate(zip(self.layers, config.windows, strict=True)):
+            run = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
+            blocks = run(blocks, context if is_shared else context[index], angles, masks[window])
         return self.norm(blocks[:, :, 1:])

@@ -5,7 +5,7 @@ from typing import Any
 
 from blockdraft.config import DraftSettings
 from blockdraft.errors import InputError
-from blockdraft.model.target import TargetShape
+from blockdraft.model.shape import TargetShape
 
 TAPS = 5
 

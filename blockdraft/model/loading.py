@@ -11,11 +11,14 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from blockdraft import ranks
 from blockdraft.config import Precision
 from blockdraft.errors import InputError, first_line
-from blockdraft.model.target import Target, TargetShape
+from blockdraft.model.shape import TargetShape
+from blockdraft.model.target import Target
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+BF16_PAYS_FROM = 256  # hidden size
 
 
 def default_device() -> torch.device:
@@ -31,6 +34,15 @@ def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if precision not in ("fp32", "bf16"):
         raise InputError(f"--precision must be auto, fp32 or bf16, not {precision!r}.")
     return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def trains_in_bf16(precision: Precision, target: Target) -> bool:
+    """On a CPU `auto` keeps the target in fp32 for exact text, which a draft has no need of."""
+    if precision != "auto" or target.device.type != "cpu":
+        return target.dtype == torch.bfloat16
+    units = torch.cpu.get_capabilities()
+    has_units = bool(units.get("avx512_bf16") or units.get("amx_bf16"))
+    return has_units and target.shape.hidden_size >= BF16_PAYS_FROM
 
 
 def locate(name: str, option: str) -> str:
@@ -63,10 +75,19 @@ def explained(name: str, option: str) -> Iterator[None]:
         ) from error
 
 
-def load_shape(name: str) -> TargetShape:
+def load_config(name: str) -> Any:
     with explained(name, "--target"):
-        config = AutoConfig.from_pretrained(locate(name, "--target"), trust_remote_code=False)
-    return TargetShape.of(name, config)
+        return AutoConfig.from_pretrained(locate(name, "--target"), trust_remote_code=False)
+
+
+def load_shape(name: str) -> TargetShape:
+    return TargetShape.of(name, load_config(name))
+
+
+def count_weights(name: str) -> int:
+    """From the config alone."""
+    with explained(name, "--target"), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(load_config(name)).num_parameters()
 
 
 def load_tokenizer(name: str) -> Any:
@@ -77,12 +98,12 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_target(name: str, precision: Precision = "auto") -> Target:
-    name, device = locate(name, "--target"), default_device()
+def load_model(name: str, dtype: torch.dtype | str) -> Any:
+    """On the CPU. In its stored dtype, which "auto" picks, weights are only mapped."""
     with explained(name, "--target"):
         model, report = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=pick_dtype(precision, device),
+            locate(name, "--target"),
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -92,4 +113,11 @@ def load_target(name: str, precision: Precision = "auto") -> Target:
             f"{name} lacks the weight {min(report['missing_keys'])}, which would be left random. "
             "Give --target a whole causal language model."
         )
-    return Target(model.to(device), name)
+    return model
+
+
+def load_target(name: str, precision: Precision = "auto", sharded: bool = False) -> Target:
+    if sharded and ranks.count() == 1:
+        raise InputError("--shard-target needs several processes. Start with `accelerate launch`.")
+    name, device = locate(name, "--target"), default_device()
+    return Target(load_model(name, pick_dtype(precision, device)), name, device, sharded)

@@ -1,19 +1,25 @@
 """The adapter: the only code that knows a target's internals."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
+from blockdraft import ranks
 from blockdraft.errors import InputError, first_line
 from blockdraft.model import attention
 from blockdraft.model.cache import KVCache, Span
 from blockdraft.model.identity import Identity
 from blockdraft.model.packed import packed
+from blockdraft.model.shape import TargetShape, unsupported
 
 CPU_CACHE_BYTES = 3 * 2**30
 GPU_CACHE_SHARE = 0.3
+PREFILL_CHUNK = {"cpu": 512, "cuda": 4096}
 
 
 def shape_logits(logits: Tensor, multiplier: float, softcap: float | None) -> Tensor:
@@ -22,97 +28,95 @@ def shape_logits(logits: Tensor, multiplier: float, softcap: float | None) -> Te
     return torch.tanh(logits / softcap) * softcap if softcap else logits
 
 
-@dataclass(frozen=True)
-class TargetShape:
-    """What a target's config says, before any weight is loaded."""
-
-    hidden_size: int
-    vocab_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp_size: int
-    rope_theta: float
-    context_limit: int
-    windows: list[int | None]
-    output_multiplier: float
-    softcap: float | None
-
-    @classmethod
-    def of(cls, name: str, config: Any) -> "TargetShape":
-        text = config.get_text_config()
-
-        def get(key: str, default: Any = None) -> Any:
-            return getattr(text, key, None) or default
-
-        layers, heads = get("num_hidden_layers", 0), get("num_attention_heads")
-        usual = "sliding_attention" if get("sliding_window") else "full_attention"
-        kinds = get("layer_types", [usual] * layers)
-        others = sorted(set(kinds) - {"full_attention", "sliding_attention"})
-        if others or not heads or config.is_encoder_decoder:
-            raise unsupported(name, f"it has {', '.join(others) or config.model_type} layers")
-        rope = get("rope_parameters", {})
-        rope = rope.get("full_attention", rope)
-        limit = get("max_position_embeddings", 2048)
-        if rope.get("rope_type") == "longrope":  # past this length, cached keys would change
-            limit = rope["original_max_position_embeddings"]
-        return cls(
-            hidden_size=text.hidden_size,
-            vocab_size=text.vocab_size,
-            layers=layers,
-            heads=heads,
-            kv_heads=get("num_key_value_heads", heads),
-            head_dim=get("head_dim", text.hidden_size // heads),
-            mlp_size=get("intermediate_size", 4 * text.hidden_size),
-            rope_theta=float(rope.get("rope_theta", 10000)),
-            context_limit=limit,
-            windows=[text.sliding_window if k == "sliding_attention" else None for k in kinds],
-            output_multiplier=get("logit_scale", 1.0) / get("logits_scaling", 1.0),
-            softcap=get("final_logit_softcapping"),
-        )
+def stop_ids_of(model: Any) -> frozenset[int]:
+    stops = model.generation_config.eos_token_id
+    return frozenset([stops] if isinstance(stops, int) else stops or [])
 
 
-def unsupported(name: str, reason: str) -> InputError:
-    return InputError(
-        f"The target {name} is not supported: {reason}. "
-        "Choose a decoder-only model with full or sliding attention."
-    )
+def layers_of(model: Any, count: int, name: str) -> nn.ModuleList:
+    for module in model.get_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            return module
+    raise unsupported(name, "its layers are not in one list")
+
+
+def shard(decoder: nn.Module, layers: nn.ModuleList, device: torch.device) -> None:
+    mesh = init_device_mesh(device.type, (ranks.count(),))
+    whole = set(decoder.parameters()) - set(layers.parameters())
+    for layer in layers:
+        fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+    # Under one root the layers share streams, and with them the memory that they gather into.
+    fully_shard(decoder, mesh=mesh, ignored_params=whole)
 
 
 class Target:
     """A frozen transformers model. It takes the model over: do not use the model afterwards."""
 
-    def __init__(self, model: Any, name: str) -> None:
+    def __init__(
+        self, model: Any, name: str, device: torch.device | None = None, sharded: bool = False
+    ) -> None:
+        """If `sharded`, each rank holds a part of every layer, and gathers it for each pass."""
         model.eval().requires_grad_(False)
         self.shape = TargetShape.of(name, model.config)
-        self.identity = Identity.of(name, model)
+        self.identity, self.stop_ids = Identity.of(name, model), stop_ids_of(model)
+        self.layers = layers_of(model, self.shape.layers, name)
+        self.device, self.sharded = device or model.device, sharded
+        if sharded:
+            shard(model.get_decoder(), self.layers, self.device)
+        model.to(self.device)
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()  # raw, unscaled
         self.head_weight: Tensor = model.get_output_embeddings().weight.detach()
-        self.device, self.dtype = self.embedding.device, self.embedding.dtype
-        stops = model.generation_config.eos_token_id
-        self.stop_ids = frozenset([stops] if isinstance(stops, int) else stops or [])
+        self.dtype = self.embedding.dtype
+        self.resident_bytes = torch.cuda.memory_allocated() if self.embedding.is_cuda else 0
 
         probe = torch.arange(3, 11, device=self.device)[None] * 37 % self.shape.vocab_size
         model.set_attn_implementation("eager")
         expected = model(probe, use_cache=False).logits
         model.set_attn_implementation(attention.NAME)
         self.head = packed(model.get_output_embeddings())
-        self.backbone = packed(model.get_decoder())
+        self.backbone = model.get_decoder() if sharded else packed(model.get_decoder())
         try:
-            self.layers = next(
-                module
-                for module in self.backbone.modules()
-                if isinstance(module, nn.ModuleList) and len(module) == self.shape.layers
-            )
             self.cache_bytes_per_token = self._check_rollback(probe, expected)
-        except (StopIteration, TypeError, AttributeError, RuntimeError) as error:
+        except (TypeError, AttributeError, RuntimeError) as error:
             raise unsupported(name, f"it fails on our cache ({first_line(error)})") from error
 
     def __call__(
         self, ids: Tensor, span: Span, cache: KVCache | None, taps: tuple[int, ...] = ()
     ) -> tuple[Tensor, Tensor]:
         """[batch, width] -> final states [.., hidden] and features [.., taps * hidden]"""
+        if self.sharded:
+            ranks.anyone(True, self.device)
+        return self._run(ids, span, cache, taps)
+
+    def prefill(
+        self, ids: Tensor, row: int, cache: KVCache | None, taps: tuple[int, ...]
+    ) -> Iterator[tuple[Span, Tensor, Tensor]]:
+        """Run from position 0 in chunks, so that memory grows only linearly with the length."""
+        size = PREFILL_CHUNK[self.device.type]
+        if cache is None and ids.shape[1] > size:
+            cache = KVCache(*ids.shape)
+        for index, chunk in enumerate(ids.split(size, dim=1)):
+            span = Span.at(row, [index * size] * len(ids), chunk.shape[1], self.device)
+            yield span, *self(chunk, span, cache, taps)
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Let ranks make unequal numbers of passes. A sharded pass needs every rank."""
+        try:
+            yield
+        except (InputError, OSError):
+            self._keep_company()
+            raise
+        self._keep_company()
+
+    def _keep_company(self) -> None:
+        while self.sharded and ranks.anyone(False, self.device):
+            span = Span.at(0, [0], 1, self.device)
+            self._run(span.positions, span, None, ())
+
+    def _run(
+        self, ids: Tensor, span: Span, cache: KVCache | None, taps: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor]:
         tapped: dict[nn.Module, Tensor] = {}
 
         def keep(layer: nn.Module, _: Any, output: Any) -> None:
@@ -142,7 +146,7 @@ class Target:
         budget = CPU_CACHE_BYTES
         if self.device.type == "cuda":
             memory = torch.cuda.get_device_properties(self.device).total_memory
-            budget = int(GPU_CACHE_SHARE * memory)
+            budget = int(min(GPU_CACHE_SHARE * memory, (memory - self.resident_bytes) / 2))
         return max(1, budget // (capacity * self.cache_bytes_per_token))
 
     def _check_rollback(self, probe: Tensor, expected: Tensor) -> int:

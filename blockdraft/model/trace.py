@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from blockdraft.model.cache import Span
 from blockdraft.model.target import Target
 
 TOP_TOKENS = 8
-LOGITS_PER_CHUNK = 2**23
+LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**28}
 
 
 class Trace(NamedTuple):
@@ -29,16 +29,26 @@ class Trace(NamedTuple):
         return cls(*(torch.cat(tensors) for tensors in zip(*parts, strict=True)))
 
 
+def top_tokens(target: Target, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The likeliest ids and their logits, a chunk of rows at a time. [rows, hidden]"""
+    vocabulary = target.shape.vocab_size
+    chunks = hidden.split(max(1, LOGITS_PER_CHUNK[target.device.type] // vocabulary))
+    tops = [target.logits(chunk).topk(min(count, vocabulary)) for chunk in chunks]
+    return torch.cat([top.indices for top in tops]), torch.cat([top.values for top in tops]).float()
+
+
 @torch.no_grad()
-def trace(target: Target, ids: Tensor, rows: Tensor, taps: tuple[int, ...]) -> Trace:
-    """Run the target up to the last of the sorted `rows`, and apply its head to those alone."""
-    length = int(rows[-1]) + 1
-    span = Span.at(0, [0], length, target.device)
-    hidden, features = target(ids[None, :length].to(target.device), span, None, taps)
-    chunks = rows.split(max(1, LOGITS_PER_CHUNK // target.shape.vocab_size))
-    return Trace.join(
-        [
-            Trace.of(features[0, : 0 if index else length], target.logits(hidden[0, chunk]))
-            for index, chunk in enumerate(chunks)
-        ]
-    )
+def traces(
+    target: Target, wanted: Sequence[tuple[Tensor, Tensor]], taps: tuple[int, ...]
+) -> list[Trace]:
+    """For each pair of ids and sorted rows: features up to the last row, and the rows' tokens."""
+    if not wanted:
+        return []
+    needed = [ids[: rows[-1] + 1] for ids, rows in wanted]
+    chunks = target.prefill(pad_sequence(needed, batch_first=True).to(target.device), 0, None, taps)
+    parts = zip(*((hidden, features.bfloat16()) for _, hidden, features in chunks), strict=True)
+    hidden, features = (torch.cat(tensors, dim=1) for tensors in parts)
+    return [
+        Trace(features[n, : len(needed[n])], *top_tokens(target, hidden[n, rows], TOP_TOKENS))
+        for n, (_, rows) in enumerate(wanted)
+    ]

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.config import ColumnSettings, Sampling
-from blockdraft.data.answers import encode_prompt
+from blockdraft.data.encoding import encode_prompt
 from blockdraft.data.example import Conversation, Skips
 from blockdraft.data.shards import Samples
 from blockdraft.data.sources import read_source
@@ -34,7 +35,7 @@ def read_prompt_files(
             name, source = Path(option.removesuffix(".gz")).stem or option, option
         if name in domains or name in taken:
             raise InputError(f"Two sets of prompts are named {name}. Name one as NAME={source}.")
-        domains[name] = read_source(source, columns, False, Skips())
+        domains[name] = list(read_source(source, columns, False, Skips()))
     return domains
 
 
@@ -57,13 +58,9 @@ def first_turns(
 
 def held_out_prompts(run: Path) -> list[list[int]]:
     """Those of the data that the run trained on, which may be other runs'."""
-    found = checkpoint.latest(run / "checkpoints")
+    found = ranks.on_main(lambda: checkpoint.latest(run / "checkpoints"))
     folders = [data_folder(name) for name in (found and found[1].data) or [str(run)]]
-    # A shard is sorted by length, and a limit should not pick the shortest prompts alone.
-    samples = sorted(
-        Samples(folders, held_out=True), key=lambda sample: int(sample.ids.sum()) % 997
-    )
-    return [sample.prompt for sample in samples]
+    return [sample.prompt for sample in Samples(folders, held_out=True)]
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,42 @@
 """A job: the processes that hold one run folder, and the target that they share."""
 
 import os
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from filelock import FileLock, Timeout
 
+from blockdraft import ranks
 from blockdraft.budget import Budget
-from blockdraft.config import Precision
+from blockdraft.config import DeviceSettings, Precision
 from blockdraft.console import note
 from blockdraft.errors import InputError
 from blockdraft.files import check_version, read_json, write_json
-from blockdraft.model.loading import default_device, load_target, pick_dtype
+from blockdraft.model.loading import default_device, load_target
 from blockdraft.model.target import Target
+from blockdraft.pipeline.estimate import Estimate
+from blockdraft.train.launch import Launch
 
 VERSION = 1
-LONGEST_WAIT = timedelta(days=7)  # the other ranks wait while the first prepares data
+LONGEST_WAIT = timedelta(hours=2)  # the other ranks wait while the first reads the sources
+SHARING_SECONDS = 10  # a network file system may show a new file late
 
 
 @dataclass
 class Job:
     folder: Path
     accelerator: Accelerator
+    launch: Launch
     precision: Precision
+    devices: DeviceSettings
     budget: Budget
     loaded: Target | None = None
 
@@ -36,65 +44,91 @@ class Job:
     def on_gpu(self) -> bool:
         return self.accelerator.device.type == "cuda"
 
+    def estimate(self, name: str, length: int) -> Estimate:
+        return Estimate.of_target(name, self.precision, self.devices, length)
+
     def target(self, name: str) -> Target:
         """The target, loaded once for all stages."""
         if self.loaded is None:
             with self.budget.paused():
-                self.loaded = load_target(name, self.precision)
+                self.loaded = load_target(name, self.precision, self.devices.shard_target)
             dtype = str(self.loaded.dtype).removeprefix("torch.")
-            note(f"Target: {name}, in {dtype} on {self.loaded.device}.")
+            parts = f", sharded {ranks.count()} ways" if self.loaded.sharded else ""
+            note(f"Target: {name}, in {dtype} on {self.loaded.device.type}{parts}.")
         return self.loaded
 
     def recorded(self) -> dict[str, Any]:
+        return ranks.on_main(self._read)
+
+    def record(self, stage: str, settings: dict[str, Any]) -> None:
+        """Keep a stage's resolved settings and counts in run.json."""
+        ranks.on_main(
+            lambda: write_json(self.folder / "run.json", self._read() | {stage: settings})
+        )
+
+    def _read(self) -> dict[str, Any]:
         path = self.folder / "run.json"
         stored = read_json(path) if path.exists() else {"format_version": VERSION}
         check_version(stored.get("format_version"), VERSION, path)
         return stored
-
-    def record(self, stage: str, settings: dict[str, Any]) -> None:
-        """Keep a stage's resolved settings and counts in run.json."""
-        if self.accelerator.is_main_process:
-            write_json(self.folder / "run.json", {**self.recorded(), stage: settings})
 
 
 def describe(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in settings.items())
 
 
-def make_accelerator(precision: Precision) -> Accelerator:
-    for backend in ("FSDP", "DeepSpeed"):
-        if os.environ.get(f"ACCELERATE_USE_{backend.upper()}", "").lower() == "true":
-            raise InputError(f"{backend} is not supported. Launch with plain data parallelism.")
-    device = default_device()
-    backend = "gloo" if device.type == "cpu" else "nccl"
-    is_alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
-    return Accelerator(
-        cpu=device.type == "cpu",
-        mixed_precision="bf16" if pick_dtype(precision, device) == torch.bfloat16 else "no",
-        gradient_accumulation_steps=1,
-        kwargs_handlers=[] if is_alone else [InitProcessGroupKwargs(backend, timeout=LONGEST_WAIT)],
-    )
+@contextmanager
+def join_ranks() -> Iterator[tuple[Accelerator, Launch]]:
+    launch, on_cpu = Launch.take(), default_device().type == "cpu"
+    handlers = [DistributedDataParallelKwargs(broadcast_buffers=False)]
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        handlers.append(InitProcessGroupKwargs("gloo" if on_cpu else "nccl", timeout=LONGEST_WAIT))
+    # The student casts for itself, so that every back end computes alike.
+    accelerator = Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=handlers)
+    if ranks.count() == 1 and {"ACCELERATE_USE_CPU", "MASTER_PORT"} <= set(os.environ):
+        note(
+            "Warning: accelerate started one process only, and with --cpu it ignores FSDP and "
+            "DeepSpeed. Launch with a file of configs/accelerate, which work on a CPU too."
+        )
+    yield accelerator, launch
+    accelerator.end_training()
+
+
+def lock(folder: Path, stack: ExitStack) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(FileLock(folder / ".lock", timeout=0))
+    except Timeout as error:
+        raise InputError(f"Another job holds {folder}. Wait, or choose another --out.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Change --out.") from error
+    for stage in ("", "data", "features", "checkpoints", "draft"):
+        for leftover in (folder / stage).glob(".*.*.partial"):
+            leftover.unlink()
+
+
+def check_shared(folder: Path) -> None:
+    """Every rank must see a file that the main one has just made."""
+    mark = folder / ranks.on_main(lambda: f".shared.{secrets.token_hex(8)}.partial")
+    ranks.on_main(mark.touch)
+    deadline = time.monotonic() + SHARING_SECONDS
+    while not mark.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    seen = ranks.gather(mark.exists())
+    ranks.on_main(mark.unlink)
+    if not all(seen):
+        raise InputError(
+            f"Rank {seen.index(False)} does not see the same {folder} as rank 0. "
+            "Give --out a folder that all nodes share."
+        )
 
 
 @contextmanager
-def open_job(out: str, precision: Precision, budget: Budget) -> Iterator[Job]:
-    folder, accelerator = Path(out).expanduser(), make_accelerator(precision)
-    with ExitStack() as stack:
-        if accelerator.is_main_process:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(folder / ".lock", timeout=0))
-            except Timeout as error:
-                raise InputError(
-                    f"Another job holds {out}. Wait, or choose another --out."
-                ) from error
-            except OSError as error:
-                raise InputError(
-                    f"Cannot write to {out}: {error.strerror}. Change --out."
-                ) from error
-            for stage in ("", "data", "features", "checkpoints", "draft"):
-                for leftover in (folder / stage).glob(".*.*.partial"):
-                    leftover.unlink()
-        accelerator.wait_for_everyone()
-        yield Job(folder, accelerator, precision, budget)
-        accelerator.end_training()
+def open_job(
+    out: str, precision: Precision, devices: DeviceSettings, budget: Budget
+) -> Iterator[Job]:
+    folder = Path(out).expanduser()
+    with join_ranks() as (accelerator, launch), ExitStack() as stack:
+        ranks.on_main(partial(lock, folder, stack))
+        check_shared(folder)
+        yield Job(folder, accelerator, launch, precision, devices, budget)

@@ -1,8 +1,11 @@
 """The prepare stage: sources to the target's answers, in `data/`."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
+from blockdraft import ranks
 from blockdraft.config import (
     ColumnSettings,
     DraftSettings,
@@ -13,22 +16,32 @@ from blockdraft.config import (
     given,
 )
 from blockdraft.console import note
-from blockdraft.data.answers import Answerer
+from blockdraft.data.answers import Answerer, TargetAnswerer
+from blockdraft.data.encoding import Encoder
 from blockdraft.data.example import Conversation, Skips
 from blockdraft.data.features import Features
-from blockdraft.data.prepare import Preparation
+from blockdraft.data.prepare import Examples, Preparation
+from blockdraft.data.server import Server, ServerAnswerer
 from blockdraft.data.shards import MANIFEST, Manifest
 from blockdraft.data.sources import is_remote, read_source
-from blockdraft.data.split import Split, split
-from blockdraft.errors import refuse_changes
+from blockdraft.data.split import Split
+from blockdraft.errors import InputError, refuse_changes
 from blockdraft.files import digest
 from blockdraft.formats.dflash import Origin
 from blockdraft.model.chat import Chat, read_template
 from blockdraft.model.draft_config import derive_config
-from blockdraft.model.loading import load_shape, load_tokenizer
+from blockdraft.model.identity import Identity
+from blockdraft.model.loading import load_model, load_shape, load_tokenizer, locate
+from blockdraft.model.target import stop_ids_of
 from blockdraft.pipeline.job import Job, describe
 
 MAX_LENGTH = 4096
+
+
+def recognize(name: str) -> tuple[Identity, frozenset[int]]:
+    """A target's identity and end tokens, without putting it on a device."""
+    model = load_model(name, "auto")
+    return Identity.of(locate(name, "--target"), model), stop_ids_of(model)
 
 
 @dataclass(frozen=True)
@@ -50,13 +63,15 @@ class PrepareStage:
             shape = load_shape(self.target)
             chat = Chat(load_tokenizer(self.target), template, prompts.template_kwargs)
         taps = derive_config(shape, self.draft, 0, job.on_gpu).target_layer_ids
-        examples = self._read(job, chat)
-
-        stored = Manifest.load(folder) if (folder / MANIFEST).exists() else None
+        stored = ranks.on_main(lambda: (folder / MANIFEST).exists() and Manifest.load(folder))
         usual = {"max_length": MAX_LENGTH, "max_new_tokens": 1024 if job.on_gpu else 128}
         usual = stored.settings if stored else usual
         max_length = min(prompts.max_length or usual["max_length"], shape.context_limit)
         max_new_tokens = prompts.max_new_tokens or usual["max_new_tokens"]
+        server = self._server(max_length)
+        if server is None:
+            job.estimate(self.target, max_length).check()
+        examples = self._examples(job, chat)
         settings = {
             "seed": sampling.seed or 0,
             "answers": self.settings.answers,
@@ -70,41 +85,63 @@ class PrepareStage:
         if stored:
             advice = f" `blockdraft train --out {job.folder}` trains on what is prepared."
             refuse_changes(stored.settings, settings, folder, advice)
-        target = job.target(self.target)
+        if server is None:
+            target = job.target(self.target)
+            identity, stop_ids = target.identity, target.stop_ids
+        else:
+            with job.budget.paused():
+                identity, stop_ids = ranks.on_main(partial(recognize, self.target))
         if stored:
             was = {"target": stored.origin.target.digest}
-            refuse_changes(was, {"target": target.identity.digest}, folder)
+            refuse_changes(was, {"target": identity.digest}, folder)
 
-        manifest = stored or Manifest(Origin(target.identity), settings)
-        manifest.origin = Origin(target.identity, template, prompts.template_kwargs)
+        manifest = stored or Manifest(Origin(identity), settings)
+        manifest.origin = Origin(identity, template, prompts.template_kwargs)
         batch_size = self.settings.batch_size or (256 if job.on_gpu else 96)
-        features = Features(target, taps, [job.folder / "features"], self.features)
         shown = {"answers": self.settings.answers, "max_length": max_length}
         if not keep:
             shown |= {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
         note(f"Prepare: {describe(shown)}.")
-        answerer = Answerer(
-            chat, features, None if keep else sampling, max_new_tokens, max_length, batch_size
-        )
+        room = 0 if keep else max_new_tokens
+        encoder = Encoder(chat, stop_ids, max_length, room, sampling.seed or 0)
+        answerer: Answerer
+        if server is None:
+            features = Features(target, taps, [job.folder / "features"], self.features)
+            answerer = TargetAnswerer(encoder, features, sampling, batch_size)
+        else:
+            answerer = ServerAnswerer(encoder, *server, sampling, batch_size, shape.vocab_size)
         budget = job.budget.less(60 * (job.budget.minutes or 0) * (1 - share))
-        Preparation(folder, manifest, examples, answerer).run(self.settings.max_prompts, budget)
+        preparation = Preparation(folder, manifest, examples, encoder, answerer, batch_size)
+        preparation.run(self.settings.max_prompts, budget)
         resolved = {**settings, **shown, "max_prompts": manifest.counts["prompts"]}
-        named = {"target": target.identity.name, "data": self.sources}
+        named = {"target": identity.name, "data": self.sources}
         job.record("prepare", {**resolved, **named, "draft": given(self.draft, DraftSettings)})
 
-    def _read(self, job: Job, chat: Chat) -> Split:
-        conversations: list[Conversation] = []
-        skips = Skips()
+    def _server(self, max_length: int) -> tuple[Server, str] | None:
+        if self.settings.server is None:
+            return None
+        if self.settings.answers == "keep":
+            raise InputError("--server makes new answers. Drop it, or drop --answers keep.")
+        server = Server.at(self.settings.server)
+        return server, ranks.on_main(partial(server.model, self.settings.server_model, max_length))
+
+    def _examples(self, job: Job, chat: Chat) -> Examples:
+        splits: list[Split] = []
+
+        def read() -> tuple[int, str]:
+            skips, keep = Skips(), self.settings.answers == "keep"
+            split = Split(self._conversations(job, chat, skips), keep, self.sampling.seed or 0)
+            left_out = {"duplicates": split.duplicates, "with no answer": split.unanswered}
+            left_out |= {f"as {reason}": count for reason, count in skips.counts.items()}
+            skipped = (f"; skipped {count:,} {why}" for why, count in left_out.items() if count)
+            note(f"Read {split.size:,} prompts{''.join(skipped)}.")
+            splits.append(split)
+            return split.size, split.digest
+
+        return Examples(*ranks.on_main(read), next(iter(splits), None))
+
+    def _conversations(self, job: Job, chat: Chat, skips: Skips) -> Iterator[Conversation]:
         for source in self.sources:
             note(f"Reading {source}")
             with job.budget.paused() if is_remote(source) else nullcontext():
-                conversations += read_source(source, self.columns, chat.is_raw, skips)
-        result = split(conversations, self.settings.answers == "keep", self.sampling.seed or 0)
-        left_out = {"duplicates": result.duplicates, "with no answer": result.unanswered}
-        left_out |= {f"as {reason}": count for reason, count in skips.counts.items()}
-        note(
-            f"Read {len(result.examples):,} prompts"
-            + "".join(f"; skipped {count:,} {why}" for why, count in left_out.items() if count)
-            + "."
-        )
-        return result
+                yield from read_source(source, self.columns, chat.is_raw, skips)

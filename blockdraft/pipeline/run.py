@@ -1,7 +1,9 @@
 """Prepare, train and evaluate in one run folder, within one budget."""
 
+from functools import partial
 from typing import Any
 
+from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.config import DEFAULT_NEW_TOKENS
 from blockdraft.console import note
@@ -15,23 +17,25 @@ from blockdraft.pipeline.evaluate import HELD_OUT, EvalStage, held_out_prompts
 from blockdraft.pipeline.job import Job
 from blockdraft.pipeline.prepare import PrepareStage
 from blockdraft.pipeline.train import TrainStage
+from blockdraft.train import checkpoint
 
-PREPARE_SHARE = 0.5
-EVAL_SHARE = 0.06
+PREPARE_SHARE = 0.56
+EVAL_SHARE = 0.04
 MOST_EVAL_SECONDS = 600
 SPARE_SECONDS = 3  # for saving the draft, and for the process to end
 
 
-def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, Any] | None:
-    """Returns the report, on the main process."""
+def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, Any]:
+    """Returns the report."""
     data, report = job.folder / "data", job.folder / "report.json"
-    earlier = Manifest.load(data).seconds if (data / MANIFEST).exists() else 0.0
-    train.check_unchanged(job)
-    if job.accelerator.is_main_process:
-        prepare.run(job, PREPARE_SHARE)
-    job.accelerator.wait_for_everyone()
+    earlier = ranks.on_main(
+        lambda: Manifest.load(data).seconds if (data / MANIFEST).exists() else 0
+    )
+    found = ranks.on_main(partial(checkpoint.latest, job.folder / "checkpoints"))
+    train.plan(job, prepare.target, found, 0)  # what training would refuse is refused first
+    prepare.run(job, PREPARE_SHARE)
 
-    target, settings = job.target(prepare.target), Manifest.load(data).settings
+    target, settings = job.target(prepare.target), Manifest.agreed(data).settings
     tokens = min(DEFAULT_NEW_TOKENS, settings["max_new_tokens"])
     # At the least, one prompt is decoded with the draft and without.
     eval_seconds = max(
@@ -39,11 +43,10 @@ def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, 
         2.2 * tokens * pass_seconds(target, 1),
     )
     steps = train.run(job, earlier + eval_seconds + SPARE_SECONDS)
-    if not job.accelerator.is_main_process:
-        return None
-    prepared = Manifest.load(data).counts["prompts"]
+    prepared = Manifest.agreed(data).counts["prompts"]
     basis = {"steps": steps, "prepared": prepared, "verify": prepare.sampling.verify}
-    if report.exists() and basis.items() <= (stored := read_json(report))["settings"].items():
+    stored = ranks.on_main(lambda: report.exists() and read_json(report))
+    if stored and basis.items() <= stored["settings"].items():
         return stored
 
     # What training left over goes to eval, and what it overran comes out of eval.
@@ -58,5 +61,5 @@ def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, 
         Budget(eval_seconds / 60),
     )
     results["settings"] |= basis
-    write_json(report, results)
+    ranks.on_main(partial(write_json, report, results))
     return results

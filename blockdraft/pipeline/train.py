@@ -1,32 +1,39 @@
 """The train stage: prepared data to `draft/`."""
 
+import secrets
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import islice
 from math import ceil
 from pathlib import Path
 
 import torch
 
+from blockdraft import ranks
 from blockdraft.budget import Budget
-from blockdraft.config import DraftSettings, FeatureSettings, TrainSettings, given
+from blockdraft.config import DraftSettings, FeatureSettings, TrackSettings, TrainSettings, given
 from blockdraft.console import note
 from blockdraft.data.features import Features
 from blockdraft.data.shards import MANIFEST, Manifest, Samples
 from blockdraft.errors import InputError, refuse_changes
 from blockdraft.files import digest
-from blockdraft.formats.dflash import config_from_json, config_to_json, save_draft
+from blockdraft.formats.dflash import config_from_json, config_to_json
 from blockdraft.model.draft_config import DraftConfig, derive_config, spare_token
-from blockdraft.model.loading import load_shape, load_tokenizer
+from blockdraft.model.loading import load_shape, load_tokenizer, trains_in_bf16
 from blockdraft.model.target import Target
+from blockdraft.pipeline.estimate import ADVICE
 from blockdraft.pipeline.job import Job, describe
 from blockdraft.train import checkpoint
+from blockdraft.train.backends import make_backend
 from blockdraft.train.checkpoint import TrainState
+from blockdraft.train.loop import Loop
 from blockdraft.train.student import Student
-from blockdraft.train.trainer import Recipe, Trainer
+from blockdraft.train.tracking import check_trackers, open_log
+from blockdraft.train.trainer import CPU_RECIPE, GPU_RECIPE, Recipe, Trainer
 
-CPU_RECIPE = Recipe(global_batch=8, anchors=16, learning_rate=3e-3, loss_vocabulary=4096, seed=0)
-GPU_RECIPE = Recipe(global_batch=32, anchors=128, learning_rate=1e-3, loss_vocabulary=32768, seed=0)
 USUAL_EPOCHS = 2  # with no count and no budget, each token is an anchor this often
 MANY_EPOCHS = 20
+VALIDATED = 64  # answers
 
 
 def data_folder(name: str | Path) -> Path:
@@ -42,6 +49,24 @@ def data_folder(name: str | Path) -> Path:
     return (path / "data").resolve()
 
 
+def check_answered_by(target: Target, folder: Path, manifest: Manifest) -> None:
+    if manifest.origin.target.digest != target.identity.digest:
+        raise InputError(
+            f"{folder} was prepared with other weights ({manifest.origin.target.name}) than "
+            f"{target.identity.name} has. Name that model with --target, or prepare again."
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run trains, from its checkpoint if it has one."""
+
+    path: Path | None
+    state: TrainState
+    config: DraftConfig
+    recipe: Recipe
+
+
 @dataclass(frozen=True)
 class TrainStage:
     target: str | None
@@ -49,71 +74,116 @@ class TrainStage:
     draft: DraftSettings
     settings: TrainSettings
     features: FeatureSettings
+    tracking: TrackSettings
 
     def run(self, job: Job, reserved_seconds: float = 0.0) -> int:
         """Train until `reserved_seconds` before the budget's end. Returns the step reached."""
-        checkpoints = job.folder / "checkpoints"
-        path, state = checkpoint.latest(checkpoints) or (None, TrainState({}))
-        folders = [data_folder(name) for name in self.prepared or state.data or [str(job.folder)]]
-        manifests = [Manifest.load(folder) for folder in folders]
-        origin = manifests[0].origin
-        name = self.target or origin.target.name
-        data = [digest(each.origin.target.digest, each.settings) for each in manifests]
-        self.check_unchanged(job, data)
-
-        config = self._config(job, name, state)
-        usual = asdict(GPU_RECIPE if job.on_gpu else CPU_RECIPE)
-        usual |= {key: state.settings[key] for key in usual if path}
-        recipe = Recipe(**usual | given(self.settings, Recipe))
-        resolved = asdict(config.settings()) | asdict(recipe)
-        state.settings, state.draft = resolved | {"data": data}, config_to_json(config)
-        own = (job.folder / "data").resolve()
-        state.data = [] if folders == [own] else [str(folder) for folder in folders]
-
-        target, samples = job.target(name), Samples(folders)
-        for folder, manifest in zip(folders, manifests, strict=True):
-            if manifest.origin.target.digest != target.identity.digest:
-                raise InputError(
-                    f"{folder} was prepared with other weights ({manifest.origin.target.name}) "
-                    f"than {name} has. Name that model with --target, or prepare again."
-                )
+        found = ranks.on_main(partial(checkpoint.latest, job.folder / "checkpoints"))
+        names = self.prepared or (found and found[1].data) or [str(job.folder)]
+        folders = ranks.on_each(lambda: [data_folder(name) for name in names])[ranks.rank()]
+        manifests = [Manifest.agreed(folder) for folder in folders]
         tokens = sum(manifest.counts.get("training_tokens", 0) for manifest in manifests)
         if not tokens:
             raise InputError(f"{folders[0]} has nothing to train on. Prepare more data.")
+        samples, origin = Samples(folders), manifests[0].origin
+        name = self.target or origin.target.name
+        data = [digest(each.origin.target.digest, each.settings) for each in manifests]
+        if found:
+            refuse_changes(found[1].settings, {"data": data}, job.folder / "checkpoints")
+        plan = self.plan(job, name, found, len(samples.longest(1)[0].ids))
+        state, recipe = plan.state, plan.recipe
+
+        resolved = asdict(plan.config.settings()) | asdict(recipe)
+        state.settings, state.draft = resolved | {"data": data}, config_to_json(plan.config)
+        is_own = folders == [(job.folder / "data").resolve()]
+        state.data = [] if is_own else [str(folder) for folder in folders]
         epoch = max(tokens / recipe.anchors, len(samples)) / recipe.global_batch  # in steps
         self._count_steps(state, job.budget, ceil(USUAL_EPOCHS * epoch))
         if state.samples not in (0, len(samples)):
             note(f"The data went from {state.samples:,} to {len(samples):,} answers.")
+            state.best = None  # it was measured on other answers
         state.samples = len(samples)
-        features = self._features(job, target, config, folders, samples)
 
-        torch.manual_seed(recipe.seed)
-        student = Student(config, target, recipe.loss_vocabulary)
-        trainer = Trainer(job.accelerator, student, features, recipe, self.settings.micro_batch)
-        if path:
-            checkpoint.restore(path, student, trainer.optimizers)
-            note(f"Continuing from step {state.step}.")
-        else:
-            student.calibrate(samples, features)
+        target = job.target(name)
+        for folder, manifest in zip(folders, manifests, strict=True):
+            check_answered_by(target, folder, manifest)
+        features = self._features(job, target, plan.config, folders, samples)
         note(f"Train: {describe(resolved)}, features {'cached' if features.cached else 'live'}.")
-        job.accelerator.wait_for_everyone()
-        every = self.settings.checkpoint_every, self.settings.log_every
-        trainer.run(samples, state, job.budget.less(reserved_seconds), job.folder, *every)
+        trainer = self._trainer(job, plan, features, samples)
+        run_id = (found and job.recorded().get("train", {}).get("id")) or secrets.token_hex(6)
+        resolved |= {"id": run_id, "processes": ranks.count(), "backend": trainer.backend.name}
+        resolved["held"] = self._rehearse(job, trainer, samples)
+        job.record("train", resolved)
+
+        held_out = list(islice(Samples(folders, held_out=True), VALIDATED))
+        every = self.settings.checkpoint_every or (500 if job.on_gpu else 250)
+        origin, keep = replace(origin, target=target.identity), self.settings.keep_checkpoints
+        loop = Loop(trainer, samples, held_out, state, job.folder, origin, every, keep)
+        with open_log(job.folder, self.tracking, run_id, state.step, state.settings) as log:
+            loop.run(job.budget.less(reserved_seconds), log)
         if state.step > MANY_EPOCHS * epoch:
             note("Warning: this many steps overfit so little data. More prompts would help.")
-        if job.accelerator.is_main_process:
-            draft = student.folded().to(target.dtype)
-            save_draft(draft, replace(origin, target=target.identity), job.folder / "draft")
         job.record("train", resolved | {"steps": state.step})
-        note(f"Saved the draft after {state.step:,} steps in {job.folder / 'draft'}")
+        best = "" if state.best is None else f", the best in validation at {state.best:.2f}"
+        note(f"{job.folder / 'draft'} holds step {state.best_step:,} of {state.step:,}{best}.")
         return state.step
 
-    def check_unchanged(self, job: Job, data: list[str] | None = None) -> None:
-        """Refuse settings that differ from those of the run's checkpoint."""
-        checkpoints = job.folder / "checkpoints"
-        if found := checkpoint.latest(checkpoints):
-            asked = given(self.draft, DraftSettings) | given(self.settings, Recipe)
-            refuse_changes(found[1].settings, asked | ({"data": data} if data else {}), checkpoints)
+    def plan(
+        self, job: Job, target: str, found: tuple[Path, TrainState] | None, length: int
+    ) -> Plan:
+        """Refuse what differs from the checkpoint, or cannot fit with sequences of this length."""
+        path, state = found or (None, TrainState({}))
+        settings, checkpoints = self.settings, job.folder / "checkpoints"
+        asked = given(settings, Recipe)
+        refuse_changes(state.settings, given(self.draft, DraftSettings) | asked, checkpoints)
+        usual = asdict(GPU_RECIPE if job.on_gpu else CPU_RECIPE)
+        recipe = Recipe(**{key: state.settings.get(key, usual[key]) for key in usual} | asked)
+        with job.budget.paused():
+            config = self._config(job, target, state)
+            ranks.on_main(partial(check_trackers, self.tracking))
+
+        estimate = job.estimate(target, length)
+        to_write = max(1, settings.keep_checkpoints + 1 - len(checkpoint.saved(checkpoints)))
+        estimate.add_draft(config, job.launch, to_write)
+        sequences = min(settings.micro_batch, ceil(recipe.global_batch / ranks.count()))
+        estimate.add_activations(config, sequences, recipe.anchors, length, self._recomputes(job))
+        estimate.check(job.folder)
+        return Plan(path, state, config, recipe)
+
+    def _recomputes(self, job: Job) -> bool:
+        return self.settings.activation_checkpointing or job.launch.recompute
+
+    def _trainer(self, job: Job, plan: Plan, features: Features, samples: Samples) -> Trainer:
+        torch.manual_seed(plan.recipe.seed)
+        in_bf16 = trains_in_bf16(job.precision, features.target)
+        note(f"The draft computes in {'bf16, with fp32 weights' if in_bf16 else 'fp32'}.")
+        student = Student(plan.config, features.target, plan.recipe.loss_vocabulary, in_bf16)
+        student.draft.recompute = self._recomputes(job)
+        if plan.path:
+            student.load_state_dict(checkpoint.read(plan.path, "model/"))
+            note(f"Continuing from step {plan.state.step}.")
+        else:
+            student.calibrate(samples, features)
+        backend = make_backend(student, job.accelerator, job.launch)
+        trainer = Trainer(backend, features, plan.recipe, self.settings.micro_batch)
+        if plan.path:
+            checkpoint.restore_optimizers(plan.path, backend.weights, trainer.optimizers)
+        return trainer
+
+    def _rehearse(self, job: Job, trainer: Trainer, samples: Samples) -> dict[str, float]:
+        try:
+            held = trainer.rehearse(samples)
+        except torch.OutOfMemoryError as error:
+            advice = ADVICE["activations"]
+            raise InputError(f"The largest batch does not fit. To fit, {advice}.") from error
+        if ranks.count() > 1:
+            shares = ", ".join(f"{share:.0%} of the {name}" for name, share in held.items())
+            note(f"Under {job.launch.name}, each of {ranks.count()} processes holds {shares}.")
+            if whole := [name for name in job.launch.sharded if held.get(name) == 1]:
+                raise InputError(
+                    f"{job.launch.name} did not shard the {whole[0]}. Check its config."
+                )
+        return held
 
     def _config(self, job: Job, target: str, state: TrainState) -> DraftConfig:
         if state.draft:
@@ -138,8 +208,8 @@ class TrainStage:
         self, job: Job, target: Target, config: DraftConfig, folders: list[Path], samples: Samples
     ) -> Features:
         caches = [job.folder / "features", *(folder.parent / "features" for folder in folders)]
-        writers = job.accelerator.num_processes
-        features = Features(target, config.target_layer_ids, caches, self.features, writers)
+        features = Features(target, config.target_layer_ids, caches, self.features)
         if self.features.features == "cache":
-            features.check_room(sum(len(s.ids) for s in samples if not features.find(s)))
+            missing = (len(sample.ids) for sample in samples if not features.find(sample))
+            ranks.on_main(lambda: features.check_room(sum(missing)))
         return features

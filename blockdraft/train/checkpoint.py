@@ -1,4 +1,8 @@
-"""Training checkpoints: one safetensors file each, so a save is atomic and needs no pickle."""
+"""Training checkpoints: one safetensors file each, so a save is atomic and needs no pickle.
+
+Tensors are stored whole, so any back end and any number of ranks can continue. The schedule, the
+anchors and the place in the data follow from the seed and the step, which is all the random state.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from blockdraft import ranks
 from blockdraft.console import note
 from blockdraft.errors import InputError
 from blockdraft.files import atomic, check_version
+from blockdraft.train.sharding import split_like, whole
 
 VERSION = 1
-KEPT = 2
 
 
 @dataclass
@@ -29,6 +34,8 @@ class TrainState:
     steps: int | None = None  # the count to reach, once it is settled
     minutes: float | None = None  # the budget that settled it
     seconds: float = 0.0
+    best: float | None = None  # the validation acceptance length of `draft/`
+    best_step: int = 0
 
 
 def saved(folder: Path) -> list[Path]:
@@ -42,7 +49,7 @@ def latest(folder: Path) -> tuple[Path, TrainState] | None:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
         except SafetensorError:
-            note(f"Warning: {path} is damaged, so an earlier checkpoint is used.")
+            note(f"Warning: {path} is damaged, so the checkpoint before it is used.")
             continue
         check_version(json.loads(metadata.get("format_version", "null")), VERSION, path)
         return path, TrainState(**json.loads(metadata["state"]))
@@ -52,37 +59,50 @@ def latest(folder: Path) -> tuple[Path, TrainState] | None:
 
 
 def optimizer_states(
-    model: nn.Module, optimizers: Sequence[Optimizer]
+    weights: dict[str, Tensor], optimizers: Sequence[Optimizer]
 ) -> Iterator[tuple[str, Tensor, dict[str, Tensor]]]:
     """Each weight with its optimizer's state, under a name that survives any regrouping."""
-    names = {weight: name for name, weight in model.named_parameters()}
+    names = {id(weight): name for name, weight in weights.items()}
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             for weight in group["params"]:
-                yield f"optimizer/{names[weight]}/", weight, optimizer.state[weight]
+                yield f"optimizer/{names[id(weight)]}/", weight, optimizer.state[weight]
 
 
-def save(
-    folder: Path, state: TrainState, model: nn.Module, optimizers: Sequence[Optimizer]
-) -> None:
-    tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
-    for prefix, _, values in optimizer_states(model, optimizers):
-        tensors |= {prefix + key: value for key, value in values.items()}
+def on_main(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Whole tensors in the main rank's host memory, gathered one at a time. Empty elsewhere."""
+    wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.contiguous().cpu() for name, tensor in wholes if ranks.rank() == 0}
+
+
+def contents(
+    model: nn.Module, weights: dict[str, Tensor], optimizers: Sequence[Optimizer]
+) -> dict[str, Tensor]:
+    own = weights | dict(model.named_buffers(recurse=False))
+    tensors = {f"model/{name}": tensor for name, tensor in own.items()}
+    for prefix, _, values in optimizer_states(weights, optimizers):
+        tensors |= {prefix + key: value for key, value in sorted(values.items())}
+    return on_main(tensors)
+
+
+def save(folder: Path, state: TrainState, tensors: dict[str, Tensor], keep: int) -> None:
     path = folder / f"step-{state.step:09d}.safetensors"
     metadata = {"format_version": str(VERSION), "state": json.dumps(asdict(state))}
     with atomic(path) as scratch:
-        save_file({k: v.contiguous().cpu() for k, v in tensors.items()}, scratch, metadata)
-    for old in [each for each in saved(folder) if each <= path][:-KEPT]:
+        save_file(tensors, scratch, metadata)
+    for old in [each for each in saved(folder) if each <= path][:-keep]:
         old.unlink()
 
 
-def restore(path: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    tensors = load_file(path)
+def read(path: Path, prefix: str) -> dict[str, Tensor]:
+    with safe_open(path, "pt") as file:
+        names = [name for name in file.offset_keys() if name.startswith(prefix)]
+        return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
 
-    def under(prefix: str) -> dict[str, Tensor]:
-        return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
-    model.load_state_dict(under("model/"))
-    for prefix, weight, values in optimizer_states(model, optimizers):
-        for key, value in under(prefix).items():  # AdamW counts its steps on the CPU
-            values[key] = value.to(weight.device if value.ndim else "cpu", copy=True)
+def restore_optimizers(
+    path: Path, weights: dict[str, Tensor], optimizers: Sequence[Optimizer]
+) -> None:
+    for prefix, weight, values in optimizer_states(weights, optimizers):
+        for key, value in read(path, prefix).items():  # AdamW counts its steps on the CPU
+            values[key] = split_like(value, weight) if value.ndim else value.clone()

@@ -60,20 +60,21 @@ def distillation_loss(
     labels: Tensor,
     mass: Tensor,
     chunk_rows: int | None = None,
-) -> Tensor:
-    """Half on the plain logits and half on the logits with the selector's scores.
+) -> tuple[Tensor, Tensor]:
+    """Half on the plain logits and half on the logits with the selector's scores. Also each guess.
 
     hidden [rows, hidden], queries [rows, rank], successors [vocabulary, rank]; labels and their
     weighted mass [rows, top]. A draft without a selector has rank 0.
     """
 
+    guesses = torch.zeros_like(labels[:, 0])
+
     def term(chunk: slice, successors: Tensor, hidden: Tensor, queries: Tensor) -> Tensor:
-        logits = head(hidden)
-        plain = cross_entropy(logits, labels[chunk], mass[chunk])
-        if queries.shape[1] == 0:
-            return plain
-        selected = torch.addmm(logits, queries, successors.T)
-        return (plain + cross_entropy(selected, labels[chunk], mass[chunk])) / 2
+        logits = [head(hidden)]
+        if queries.shape[1]:
+            logits.append(torch.addmm(logits[0], queries, successors.T))
+        guesses[chunk] = logits[-1].argmax(dim=-1)
+        return torch.stack([cross_entropy(x, labels[chunk], mass[chunk]) for x in logits]).mean()
 
     size = chunk_rows or max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(successors))
-    return ChunkedSum.apply(term, size, successors, hidden, queries)
+    return ChunkedSum.apply(term, size, successors, hidden, queries), guesses

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockdraft.train.student import Student
+from blockdraft import ranks
+from blockdraft.train.sharding import split_like, whole
 
 WARMUP_STEPS = 10
 DECAY_SHARE = 0.6
@@ -20,12 +21,12 @@ def rate_factor(step: int, steps: int | None) -> float:
     return min(1.0, (step + 1) / WARMUP_STEPS, falling)
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
+def orthogonalize(matrix: Tensor, in_bf16: bool) -> Tensor:
     """Push the singular values towards 1, by Muon's Newton-Schulz iteration (Jordan, 2024)."""
     tall = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if tall else matrix
     wide = wide / wide.norm().clamp(min=1e-12)
-    if wide.is_cuda:
+    if in_bf16:
         wide = wide.bfloat16()
     for _ in range(ITERATIONS):
         gram = wide @ wide.T
@@ -35,37 +36,51 @@ def orthogonalize(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """torch's own Muon always iterates in bf16, which most CPUs emulate very slowly."""
+    """On whole or row-sharded matrices, of which each rank orthogonalizes its share.
 
-    def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
+    torch's own Muon always iterates in bf16, which most CPUs emulate very slowly.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, in_bf16: bool = False) -> None:
         super().__init__(groups, {"lr": lr, "scale": 1.0})
+        self.in_bf16 = in_bf16
+        for group in self.param_groups:
+            for weight in group["params"]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for weight in group["params"]:
-                state = self.state[weight]
-                if not state:
-                    state["momentum"] = torch.zeros_like(weight)
-                state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
-                update = orthogonalize(weight.grad.lerp(state["momentum"], MOMENTUM))
+        work = [(weight, group) for group in self.param_groups for weight in group["params"]]
+        work.sort(key=lambda item: item[0].numel())  # so that a round's ranks end together
+        for start in range(0, len(work), ranks.count()):
+            matrices = work[start : start + ranks.count()]
+            updates = [whole(self._nesterov(weight)) for weight, _ in matrices]
+            for own in ranks.share(updates):
+                own.copy_(orthogonalize(own, self.in_bf16))
+            for owner, (weight, group) in enumerate(matrices):
+                update = split_like(ranks.broadcast(updates[owner], owner), weight)
                 size = 0.2 * max(weight.shape) ** 0.5 * group["scale"]  # AdamW's usual RMS
                 weight.mul_(1 - group["lr"] * WEIGHT_DECAY).sub_(update, alpha=group["lr"] * size)
 
+    def _nesterov(self, weight: Any) -> Tensor:
+        momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
+        return weight.grad.lerp(momentum, MOMENTUM)
 
-def make_optimizers(student: Student, lr: float) -> list[torch.optim.Optimizer]:
+
+def make_optimizers(
+    weights: dict[str, Tensor], table: Tensor, lr: float, in_bf16: bool
+) -> list[torch.optim.Optimizer]:
     """Layers write to a stream that starts at the embedding's scale, so their steps match it."""
     writers, matrices, others = [], [], []
-    for name, weight in student.named_parameters():
+    for name, weight in weights.items():
         if "o_proj" in name or "down_proj" in name:
             writers.append(weight)
         elif weight.ndim == 2 and "conv" not in name and "selector" not in name:
             matrices.append(weight)
         else:
             others.append(weight)
-    table = student.target.embedding
     scale = 3 * float(table[:: max(1, len(table) // 4096)].float().square().mean().sqrt())
     return [
-        Muon([{"params": matrices}, {"params": writers, "scale": scale}], lr),
+        Muon([{"params": matrices}, {"params": writers, "scale": scale}], lr, in_bf16),
         torch.optim.AdamW(others, lr, betas=(0.9, 0.95), weight_decay=0.0),
     ]

@@ -1,14 +1,20 @@
 """A draft as it is trained: with aids that fold into standard weights when it is saved."""
 
+from collections.abc import Sequence
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
+from blockdraft import ranks
 from blockdraft.data.batches import Batch
 from blockdraft.data.features import Features
-from blockdraft.data.shards import Samples
+from blockdraft.data.shards import Sample
+from blockdraft.inference.rules import leading
 from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DraftConfig
 from blockdraft.model.target import Target, shape_logits
+from blockdraft.model.trace import top_tokens
 from blockdraft.train.loss import TEACHER_TEMPERATURE, distillation_loss, slot_weights
 
 CALIBRATION_SAMPLES = 8
@@ -27,17 +33,29 @@ class FactoredCodebook(nn.Module):
         self.spread = float(table.std(dim=0).float().norm()) / 3
         self.projection = nn.Linear(table.shape[1], rank, bias=False)
 
+    def inputs(self, ids: Tensor) -> Tensor:
+        return (self.table[ids] - self.centre) / self.spread
+
     def forward(self, ids: Tensor) -> Tensor:
-        return self.projection((self.table[ids] - self.centre) / self.spread)
+        return self.projection(self.inputs(ids))
+
+    def multiplied_out(self, weight: Tensor) -> Tensor:
+        """Every token's row, under this weight for the projection."""
+        every_token = torch.arange(len(self.table), device=self.table.device)
+        weight = weight.to(self.table.device)
+        return torch.cat([self.inputs(ids) @ weight.T for ids in every_token.split(8192)])
 
 
 class Student(nn.Module):
     feature_scale: Tensor  # features have outlier channels, so each is divided by its RMS
     shortlist: Tensor  # the commonest tokens, which alone the loss covers
 
-    def __init__(self, config: DraftConfig, target: Target, loss_vocabulary: int) -> None:
+    def __init__(
+        self, config: DraftConfig, target: Target, loss_vocabulary: int, in_bf16: bool
+    ) -> None:
         super().__init__()
         self.draft, self.target = Draft(config), target
+        self.in_bf16 = in_bf16  # its matmuls; weights stay in fp32
         self.register_buffer("feature_scale", torch.ones(self.draft.fc.in_features))
         self.register_buffer("shortlist", torch.arange(min(loss_vocabulary, config.vocab_size)))
         if (selector := self.draft.candidate_selector) is not None:
@@ -51,7 +69,7 @@ class Student(nn.Module):
         self.to(target.device)
 
     @torch.no_grad()
-    def calibrate(self, samples: Samples, features: Features) -> None:
+    def calibrate(self, samples: Sequence[Sample], features: Features) -> None:
         """Measure the features' scale and the commonest tokens, once, before the first step."""
         counts = torch.zeros(self.draft.config.vocab_size, dtype=torch.long)
         for index in range(0, len(samples), -(-len(samples) // COUNTED_SAMPLES)):
@@ -62,11 +80,13 @@ class Student(nn.Module):
         squares = []
         for index in range(min(CALIBRATION_SAMPLES, len(samples))):
             sample = samples[index]
-            seen = features.get(sample, torch.tensor([len(sample.ids) - 2])).features
+            with self.target.in_step():
+                seen = features.get([(sample, torch.tensor([len(sample.ids) - 2]))])[0].features
             # The first position is an attention sink, with values far beyond all others'.
             squares.append(seen[min(1, len(seen) - 1) :].float().square().mean(dim=0))
         mean = torch.stack(squares).mean(dim=0)
         self.feature_scale.copy_((mean + 1e-4 * mean.median() + 1e-12).rsqrt())
+        ranks.broadcast(self.feature_scale)
 
     def states(self, batch: Batch) -> Tensor:
         """[batch, anchors, slots, hidden]"""
@@ -74,8 +94,34 @@ class Student(nn.Module):
         context = self.draft.context(batch.features * self.feature_scale, positions)
         return self.draft(self.target.embedding, batch.previous[..., 0], batch.anchors, context)
 
-    def forward(self, batch: Batch) -> Tensor:
-        """The batch's weighted sum of losses. The caller divides by the whole step's weight."""
+    def forward(self, batch: Batch, validate: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+        """The weighted sum of losses, and the guesses that each block would keep, [batch, anchors].
+
+        With `validate`, only the latter, and from the whole vocabulary as in decoding.
+        """
+        with torch.autocast(self.target.device.type, torch.bfloat16, enabled=self.in_bf16):
+            loss, guesses = (None, self._guesses(batch)) if validate else self._loss(batch)
+        right = torch.zeros_like(batch.trained)
+        right[batch.trained] = guesses == batch.top_ids[batch.trained][:, 0]
+        return leading(right) if loss is None else (loss, leading(right))
+
+    def _guesses(self, batch: Batch) -> Tensor:
+        dflash2, selector = self.draft.config.dflash2, self.draft.candidate_selector
+        hidden, count = self.states(batch)[batch.trained], dflash2.selector_top_k if dflash2 else 1
+        candidates, logits = top_tokens(self.target, hidden.to(self.target.dtype), count)
+        if selector is not None:
+            logits += selector(hidden, batch.previous[batch.trained], candidates)
+        return candidates.gather(-1, logits.argmax(dim=-1, keepdim=True))[:, 0]
+
+    @cached_property
+    def _shortlisted(self) -> tuple[Tensor, Tensor]:
+        """The shortlist's rows of the head and of the codebook's input, which never change."""
+        dtype = torch.bfloat16 if self.in_bf16 else torch.float32
+        head = self.target.head_weight[self.shortlist].to(dtype)
+        codebook = next((m for m in self.modules() if isinstance(m, FactoredCodebook)), None)
+        return head, head[:, :0] if codebook is None else codebook.inputs(self.shortlist).to(dtype)
+
+    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         config, selector, trained = self.draft.config, self.draft.candidate_selector, batch.trained
         hidden = self.states(batch)[trained]
         weights = slot_weights(config.block_size).to(hidden.device).expand(trained.shape)[trained]
@@ -83,27 +129,27 @@ class Student(nn.Module):
         labels = torch.searchsorted(self.shortlist, top_ids).clamp(max=len(self.shortlist) - 1)
         mass = (batch.top_logits[trained] / TEACHER_TEMPERATURE).softmax(dim=-1)
         mass = mass * (self.shortlist[labels] == top_ids) * weights[:, None]
-        head = self.target.head_weight[self.shortlist]
+        head, codebook_inputs = self._shortlisted
         queries, successors = hidden[:, :0], head[:, :0]
         if selector is not None:
             queries = selector.query(hidden, batch.previous[trained])
-            successors = selector.successor_codebook(self.shortlist)
+            successors = selector.successor_codebook.get_submodule("projection")(codebook_inputs)
 
         def logits(states: Tensor) -> Tensor:
             return shape_logits(states @ head.T, config.output_multiplier, config.softcap)
 
-        return distillation_loss(logits, hidden, queries, successors, labels, mass)
+        loss, guesses = distillation_loss(logits, hidden, queries, successors, labels, mass)
+        return loss, self.shortlist[guesses]
 
     @torch.no_grad()
-    def folded(self) -> Draft:
-        """The same function in standard weights."""
-        tensors = self.draft.state_dict()
-        tensors["fc.weight"] = tensors["fc.weight"] * self.feature_scale
-        every_token = torch.arange(self.draft.config.vocab_size, device=self.target.device)
+    def folded(self, weights: dict[str, Tensor]) -> Draft:
+        """The same function in standard weights, from this module's parameters, each whole."""
+        tensors = {name.removeprefix("draft."): weight for name, weight in weights.items()}
+        tensors["fc.weight"] = tensors["fc.weight"] * self.feature_scale.to(tensors["fc.weight"])
         for name, module in self.draft.named_modules():
             if isinstance(module, FactoredCodebook):
-                del tensors[f"{name}.projection.weight"]
-                tensors[f"{name}.weight"] = torch.cat([*map(module, every_token.split(8192))])
+                weight = tensors.pop(f"{name}.projection.weight")
+                tensors[f"{name}.weight"] = module.multiplied_out(weight)
         draft = Draft(self.draft.config)
         draft.load_state_dict(tensors)
         return draft

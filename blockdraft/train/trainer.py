@@ -1,30 +1,23 @@
-"""The training loop, the same on one process or many."""
+"""One step of training, and validation: the same on one process or many, under any back end."""
 
-import json
-import time
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 
-from blockdraft.budget import Budget
-from blockdraft.console import note, progress
-from blockdraft.data.batches import Anchored, collate, draw_step
+from blockdraft import ranks
+from blockdraft.data.batches import Anchored, collate, draw_step, micro_batches
 from blockdraft.data.features import Features
-from blockdraft.data.shards import Samples
-from blockdraft.errors import InputError
-from blockdraft.files import atomic
-from blockdraft.train import checkpoint
-from blockdraft.train.checkpoint import TrainState
+from blockdraft.data.shards import Sample, Samples
+from blockdraft.train.backends import Backend
 from blockdraft.train.loss import slot_weights
-from blockdraft.train.optimizer import DECAY_SHARE, make_optimizers, rate_factor
-from blockdraft.train.student import Student
+from blockdraft.train.optimizer import make_optimizers, rate_factor
+from blockdraft.train.sharding import local, whole
 
 CLIP_NORM = 1.0
-SETTLE_AT = 0.9 * (1 - DECAY_SHARE)  # of the budget: just before the rate starts to fall
 
 
 @dataclass(frozen=True)
@@ -36,109 +29,125 @@ class Recipe:
     seed: int
 
 
+CPU_RECIPE = Recipe(global_batch=8, anchors=16, learning_rate=3e-3, loss_vocabulary=4096, seed=0)
+GPU_RECIPE = Recipe(global_batch=32, anchors=128, learning_rate=1e-3, loss_vocabulary=32768, seed=0)
+
+
+def replay(kept: list[int]) -> list[int]:
+    """The tokens that each pass would produce, from the guesses kept at consecutive anchors."""
+    produced: list[int] = []
+    anchor = 0
+    while anchor < len(kept):
+        produced.append(kept[anchor] + 1)
+        anchor += produced[-1]
+    return produced
+
+
 class Trainer:
     def __init__(
-        self,
-        accelerator: Accelerator,
-        student: Student,
-        features: Features,
-        recipe: Recipe,
-        micro_batch: int,
+        self, backend: Backend, features: Features, recipe: Recipe, micro_batch: int
     ) -> None:
-        self.accelerator, self.student, self.features = accelerator, student, features
+        self.backend, self.features = backend, features
         self.recipe, self.micro_batch = recipe, micro_batch
-        self.optimizers = make_optimizers(student, recipe.learning_rate)
-        self.model, *self.prepared = accelerator.prepare(student, *self.optimizers)
+        self.student, self.device = backend.student, features.target.device
+        self.block_size = self.student.draft.config.block_size
+        embedding = features.target.embedding
+        self.optimizers = make_optimizers(
+            backend.weights, embedding, recipe.learning_rate, self.student.in_bf16
+        )
 
     def gradients(self, drawn: list[Anchored]) -> Tensor:
-        """Accumulate the gradient of a global batch's mean loss. Returns that loss."""
-        accelerator, block_size = self.accelerator, self.student.draft.config.block_size
-        # Every rank draws the whole batch, so it knows the divisor without asking the others.
-        weight = sum(
-            float((d.slots(block_size)[1] * slot_weights(block_size)).sum()) for d in drawn
-        )
-        own = drawn[accelerator.process_index :: accelerator.num_processes]
-        # A rank with nothing to do must still join the others' backward pass.
-        own = own or [Anchored(drawn[0].sample, drawn[0].anchors[:0])]
-        total = torch.zeros((), device=accelerator.device)
-        for start in range(0, len(own), self.micro_batch):
-            end = start + self.micro_batch
-            with accelerator.no_sync(self.model) if end < len(own) else nullcontext():
-                loss = self.model(collate(own[start:end], self.features, block_size)) / (
-                    weight or 1
-                )
-                accelerator.backward(loss * accelerator.num_processes)  # ranks are averaged
-            total += loss.detach()
-        return accelerator.reduce(total, "sum")
+        """Accumulate the gradient of a global batch's mean loss.
 
-    def step(self, samples: Samples, step: int, steps: int | None) -> dict[str, float]:
+        Returns that loss, then the count of blocks that kept at least 0, 1, 2 and more guesses.
+        """
+        # Every rank draws the whole batch, so it knows the divisor without asking the others.
+        weights = slot_weights(self.block_size)
+        divisor = sum(float((d.slots(self.block_size)[1] * weights).sum()) for d in drawn) or 1
+        totals = torch.zeros(1 + self.block_size, device=self.device)
+        groups = micro_batches(drawn, self.micro_batch)
+        for number, items in enumerate(groups, 1):
+            batch = collate(items, self.features, self.block_size)
+            with self.backend.accumulating(is_last=number == len(groups)):
+                loss, kept = self.backend.model(batch)
+                self.backend.backward(loss * (ranks.count() / divisor))  # ranks are averaged
+            totals[0] += loss.detach() / divisor
+            reached = kept[..., None] >= torch.arange(self.block_size, device=self.device)
+            totals[1:] += (reached & batch.trained[..., :1]).sum(dim=(0, 1))
+        self.backend.collect()
+        return ranks.total(totals)
+
+    def step(self, samples: Sequence[Sample], step: int, steps: int | None) -> dict[str, Any]:
+        """A step whose loss or gradient is not finite changes nothing, on any rank."""
         recipe = self.recipe
         drawn = draw_step(samples, recipe.seed, step, recipe.global_batch, recipe.anchors)
-        loss = self.gradients(drawn)
-        norm = self.accelerator.clip_grad_norm_(self.model.parameters(), CLIP_NORM)
-        if not norm.isfinite():
-            raise InputError(
-                f"The gradient of step {step + 1} is not finite. "
-                "Train into another --out with a lower --learning-rate."
-            )
+        totals = self.gradients(drawn)
+        norm = whole(clip_grad_norm_(self.backend.weights.values(), CLIP_NORM))
         rate = recipe.learning_rate * rate_factor(step, steps)
-        for optimizer in self.prepared:
+        is_finite = bool(norm.isfinite() & totals[0].isfinite())
+        for optimizer in self.optimizers if is_finite else ():
             for group in optimizer.param_groups:
                 group["lr"] = rate
             optimizer.step()
-            optimizer.zero_grad()
-        return {"loss": float(loss), "gradient_norm": float(norm), "learning_rate": rate}
+        self.backend.publish()
+        loss, blocks, *kept = totals.tolist()
+        return {
+            "loss": loss if is_finite else None,
+            "gradient_norm": float(norm) if is_finite else None,
+            "learning_rate": rate,
+            "acceptance_by_position": [count / max(1, blocks) for count in kept],
+            "tokens": sum(int(d.anchors[-1]) + 1 for d in drawn if len(d.anchors)),
+        }
 
-    def run(
-        self,
-        samples: Samples,
-        state: TrainState,
-        budget: Budget,
-        folder: Path,
-        checkpoint_every: int,
-        log_every: int,
-    ) -> None:
-        """Train until `state.steps`. If that is open, the pace of the first steps settles it."""
-        is_main, metrics = self.accelerator.is_main_process, folder / "metrics.jsonl"
-        if is_main:
-            trim_metrics(metrics, state.step)
-        first, earlier, begun = state.step, state.seconds, time.monotonic()
-        budget = budget.less(earlier)
-        if state.steps is None and state.step:  # a budget only a little larger settles at once
-            state.steps = self._settle(state, state.seconds / state.step, budget.left())
-        with progress("Training") as show:
-            while state.steps is None or state.step < state.steps:
-                figures = self.step(samples, state.step, state.steps)
-                state.step += 1
-                spent, is_open = time.monotonic() - begun, state.steps is None
-                state.seconds = earlier + spent
-                if is_open:
-                    state.steps = self._settle(state, spent / (state.step - first), budget.left())
-                is_last = state.step == state.steps
-                if is_main and (is_last or state.step % log_every == 0):
-                    with metrics.open("a", encoding="utf-8") as file:
-                        line = {"step": state.step, **figures, "seconds": round(state.seconds, 2)}
-                        file.write(json.dumps(line) + "\n")
-                just_settled = is_open and state.steps is not None
-                if is_main and (is_last or just_settled or state.step % checkpoint_every == 0):
-                    checkpoint.save(folder / "checkpoints", state, self.student, self.optimizers)
-                share = spent / (spent + max(budget.left(), 1))
-                if state.steps is not None:
-                    share = (state.step - first) / (state.steps - first)
-                show(share, f"step {state.step}, loss {figures['loss']:.3f}")
+    def rehearse(self, samples: Samples) -> dict[str, float]:
+        """Run the largest batch that can come, with no update, to run out of memory now if ever.
 
-    def _settle(self, state: TrainState, step_seconds: float, left: float) -> int | None:
-        steps = 0
-        if self.accelerator.is_main_process and state.seconds >= SETTLE_AT * (state.seconds + left):
-            steps = state.step + max(0, int(left / step_seconds))
-            note(f"The budget allows {steps:,} steps.")
-        shared = self.accelerator.reduce(torch.tensor(steps, device=self.accelerator.device), "sum")
-        return int(shared) or None
+        Returns the share of the weights and of the optimizer state that a rank holds at most.
+        """
+        count = min(self.recipe.global_batch, self.micro_batch * ranks.count())
+        drawn = []
+        for sample in samples.longest(count):
+            last = len(sample.ids) - 2
+            anchors = torch.arange(last - self.recipe.anchors, last) + 1
+            drawn.append(Anchored(sample, anchors.clamp(min=min(sample.start, last))))
+        self.gradients(drawn)
+        size = sum(weight.numel() for weight in self.backend.weights.values())
+        held = {name: count / size for name, count in self.backend.held().items()}
+        states = [state["momentum"] for state in self.optimizers[0].state.values()]
+        held["optimizer state"] = sum(local(s).numel() for s in states) / sum(
+            map(torch.numel, states)
+        )
+        self.backend.publish()
+        return {name: max(each[name] for each in ranks.gather(held)) for name in held}
 
+    @torch.no_grad()
+    def validate(self, samples: Sequence[Sample]) -> float | None:
+        """The greedy acceptance length, replayed over one fixed stretch of each answer."""
+        width, items, produced = 2 * self.recipe.anchors, [], []
+        for number, sample in enumerate(samples):
+            usable = torch.arange(sample.start, len(sample.ids) - 1)
+            offset = 37 * number % max(1, len(usable) - width + 1)
+            items.append(Anchored(sample, usable[offset : offset + width]))
+        for group in micro_batches(items, self.micro_batch):
+            kept = self.backend.model(collate(group, self.features, self.block_size), True).tolist()
+            for item, counts in zip(group, kept, strict=False):
+                produced += replay(counts[: len(item.anchors)])
+        totals = ranks.total(torch.tensor([sum(produced), len(produced)], device=self.device))
+        tokens, passes = totals.tolist()
+        return tokens / passes if passes else None
 
-def trim_metrics(path: Path, step: int) -> None:
-    """Drop the lines after a checkpoint, since their steps are about to run again."""
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
-    with atomic(path) as scratch:
-        scratch.write_text("".join(kept), encoding="utf-8")
+    def diagnose(self, samples: Samples, step: int) -> str:
+        """Why this step was not finite."""
+        recipe, weights = self.recipe, self.backend.weights
+        drawn = draw_step(samples, recipe.seed, step, recipe.global_batch, recipe.anchors)
+        groups = micro_batches(drawn, self.micro_batch)
+        batches = (collate(items, self.features, self.block_size) for items in groups)
+        sound = [bool(b.features.isfinite().all() & b.top_logits.isfinite().all()) for b in batches]
+        if ranks.anyone(not all(sound), self.device):
+            return "The target's own features or logits are not finite. Try --precision fp32."
+        sizes = {name: float(whole(w.detach()).abs().max()) for name, w in weights.items()}
+        largest = max(sizes, key=lambda name: (sizes[name] != sizes[name], sizes[name]))
+        return (
+            f"The target's outputs are finite, and the draft's weights reach {sizes[largest]:.3g} "
+            f"in {largest}. Train into another --out with a lower --learning-rate."
+        )

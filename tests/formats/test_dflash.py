@@ -119,7 +119,7 @@ def test_a_draft_keeps_its_own_rope_in_either_style_of_config(dropped, tmp_path)
     loaded, positions = load_draft(str(tmp_path)), torch.tensor([[0, 7, 400]])
     assert loaded.config == draft.config
     features = torch.randn(1, 3, draft.fc.in_features)
-    keys = [each.context(features, positions)[0][0] for each in (draft, loaded)]
+    keys = [each.keys_values(each.context(features, positions))[0][0] for each in (draft, loaded)]
     torch.testing.assert_close(*keys)
 
 

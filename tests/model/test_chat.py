@@ -1,6 +1,6 @@
 import pytest
 
-from blockdraft.data.answers import encode_logged
+from blockdraft.data.encoding import encode_logged
 from blockdraft.data.example import Conversation
 from blockdraft.errors import InputError
 from blockdraft.model.chat import Chat, Refused

@@ -37,7 +37,11 @@ def training_logits(student, batch):
 
 def proposer_at(student, features, anchor):
     """The saved draft as the loop holds it, with rejected tokens' features past the anchor."""
-    proposer = Proposer(student.folded().requires_grad_(False), student.target, KVCache(1, 32))
+    proposer = Proposer(
+        student.folded(dict(student.named_parameters())).requires_grad_(False),
+        student.target,
+        KVCache(1, 32),
+    )
     seen = torch.cat([features[:, :anchor].float(), torch.randn(1, 3, features.shape[2])], dim=1)
     proposer.observe(seen, Span.at(0, [0], anchor + 3, seen.device))
     return proposer, Span.at(0, [anchor], 4, seen.device)
@@ -57,7 +61,7 @@ def test_a_block_does_not_see_features_from_its_anchor_on(student, tmp_path):
     noisy = batch.features.clone()
     noisy[:, 4:].normal_()
     before = training_logits(student, batch)
-    after = training_logits(student, replace(batch, features=noisy))
+    after = training_logits(student, batch._replace(features=noisy))
     assert torch.equal(before[:2], after[:2])
     assert not torch.allclose(before[2], after[2], atol=1e-3)
 
@@ -81,8 +85,8 @@ def test_in_training_the_selector_sees_only_the_token_before_each_slot(tmp_path)
     changed = batch.previous.clone()
     changed[..., 1] += 1
     for slot, sees_it in enumerate([False, True, False]):
-        only = replace(batch, trained=(torch.arange(3) == slot).expand(1, 1, 3))
-        assert (student(only) != student(replace(only, previous=changed))) == sees_it
+        only = batch._replace(trained=(torch.arange(3) == slot).expand(1, 1, 3))
+        assert (student(only)[0] != student(only._replace(previous=changed))[0]) == sees_it
 
 
 def test_in_decoding_the_selector_scores_as_in_training_after_its_own_guess(tmp_path):

@@ -27,7 +27,7 @@ def samples(run):
 
 
 def contents(run):
-    return sorted((each.ids.tolist(), each.start, each.held_out) for each in samples(run))
+    return [(each.ids.tolist(), each.start, each.held_out) for each in samples(run)]
 
 
 def test_answers_are_those_of_transformers_generate(prepared, target_folder):
@@ -65,9 +65,9 @@ def test_continued_work_equals_work_done_at_once_in_other_batches(prepare, tmp_p
     flags = "--max-new-tokens", 8, "--temperature", 0.8
     prepare(*flags, out=tmp_path / "whole")
     prepare(*flags, "--max-prompts", 9, "--batch-size", 2)
-    first = tmp_path / "run/data/shard-00000.arrow"
+    first = tmp_path / "run/data/shard-000000000-0.arrow"
     written = first.stat().st_mtime_ns
-    (tmp_path / "run/data/shard-00002.arrow").write_bytes(b"not in the manifest")
+    (tmp_path / "run/data/shard-000000009-0.arrow").write_bytes(b"not in the manifest")
     prepare(*flags, "--max-prompts", 24, "--batch-size", 5)
     assert contents(tmp_path / "run") == contents(tmp_path / "whole")
     assert first.stat().st_mtime_ns == written

@@ -21,7 +21,8 @@ def test_the_chunked_loss_and_its_gradients_equal_the_whole(chunk_rows):
         cross_entropy(each, soft, reduction="sum") / 2
         for each in (logits, logits + queries @ successors.T)
     )
-    chunked = distillation_loss(lambda h: h @ head.T, *inputs, labels, mass, chunk_rows)
+    chunked, guesses = distillation_loss(lambda h: h @ head.T, *inputs, labels, mass, chunk_rows)
+    assert torch.equal(guesses, (logits + queries @ successors.T).argmax(dim=-1))
     torch.testing.assert_close(chunked, whole)
     gradients = (torch.autograd.grad(3 * loss, inputs) for loss in (chunked, whole))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
@@ -48,13 +49,13 @@ def test_logits_are_held_a_chunk_at_a_time_whatever_the_length(tmp_path):
     for length in (512, 8192):
         item = Anchored(tiny.sample(1, length - 1), torch.arange(1, length - 1, length // 64))
         with LargestLogits(150_000) as watched:
-            student(collate([item], tiny.features(student, tmp_path), 8)).backward()
+            student(collate([item], tiny.features(student, tmp_path), 8))[0].backward()
         rows.append(watched.rows)
     assert 0 < rows[0] == rows[1] < 64  # the whole would be 64 * 7 rows
 
 
 def loss_and_gradients(student, batches):
-    loss = sum(student(batch) for batch in batches)
+    loss = sum(student(batch)[0] for batch in batches)
     return loss, torch.autograd.grad(loss, list(student.parameters()))
 
 

@@ -1,0 +1,163 @@
+"""Answers from a vLLM or SGLang server, through the OpenAI completions protocol."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from threading import Event
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import Request, urlopen
+
+from blockdraft.config import Sampling
+from blockdraft.console import note
+from blockdraft.data.answers import Report
+from blockdraft.data.encoding import Encoder
+from blockdraft.data.shards import Sample
+from blockdraft.errors import InputError, first_line
+
+KEY_VARIABLE = "BLOCKDRAFT_API_KEY"
+PAUSES = (0.5, 1, 2, 4, 8, 16, 32)  # seconds before each retry
+ANSWER_SECONDS = 900
+GREETING_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    given_up: Event = field(default_factory=Event)
+
+    @classmethod
+    def at(cls, url: str) -> "Server":
+        try:
+            parts = urlsplit(url)
+            is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_usable = False
+        if not is_usable or "@" in parts.netloc:
+            raise InputError(
+                f"--server must be like http://localhost:8000, with any key in {KEY_VARIABLE}."
+            )
+        return cls(url.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1")
+
+    def model(self, asked: str | None, max_length: int) -> str:
+        """The name that requests must carry. This also shows that the server is up."""
+        try:
+            listed = self._send("models", None, GREETING_SECONDS)["data"]
+            limits = {each["id"]: int(each.get("max_model_len") or max_length) for each in listed}
+        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.url}/models gives no list of models: {first_line(error)}. "
+                f"Check --server, and {KEY_VARIABLE} if it needs a key."
+            ) from error
+        name = next(iter(limits)) if asked is None and len(limits) == 1 else asked
+        if name is None or name not in limits:
+            raise InputError(
+                f"{self.url} serves {[*limits]!s:.300}. Name the target with --server-model."
+            )
+        if limits[name] < max_length:
+            raise InputError(f"{self.url} has a shorter context. Set --max-length {limits[name]}.")
+        return name
+
+    def complete(self, body: dict[str, Any]) -> Any:
+        """Try again for as long as the fault may pass."""
+        for pause in (*PAUSES, None):
+            try:
+                return self._send("completions", body, ANSWER_SECONDS)
+            except (OSError, HTTPException, ValueError) as error:
+                if (
+                    isinstance(error, HTTPError)
+                    and error.code < 500
+                    and error.code not in (408, 429)
+                ):
+                    reason = " ".join(error.read(300).decode(errors="replace").split())
+                    raise InputError(
+                        f"{self.url} refuses a request with status {error.code}: {reason}. "
+                        "Check that --max-length is within the server's limit."
+                    ) from error
+                if pause is None or self.given_up.wait(pause):
+                    raise OSError(f"{self.url} keeps failing: {first_line(error)}") from error
+
+    def _send(self, path: str, body: dict[str, Any] | None, seconds: float) -> Any:
+        content = None if body is None else json.dumps(body).encode()
+        request = Request(f"{self.url}/{path}", content, {"Content-Type": "application/json"})
+        if key := os.environ.get(KEY_VARIABLE, "").strip():
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        with urlopen(request, timeout=seconds) as response:
+            return json.load(response)
+
+
+@dataclass
+class ServerAnswerer:
+    encoder: Encoder
+    server: Server
+    model: str
+    sampling: Sampling
+    concurrency: int
+    vocab_size: int
+    has_warned: bool = False
+
+    def cost(self, tokens: float) -> tuple[float, float]:
+        return 0.0, 0.0  # unknown until the first shard shows it
+
+    def check_room(self, tokens: int) -> None:
+        """A server gives no features, so only token ids are stored."""
+
+    def complete(self, samples: list[Sample], report: Report) -> list[Sample]:
+        pool, answered = ThreadPoolExecutor(self.concurrency), []
+        try:
+            for sample in pool.map(self._answer, samples):
+                answered.append(sample)
+                report(len(answered))
+        finally:
+            if len(answered) < len(samples):
+                self.server.given_up.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+        return answered
+
+    def _answer(self, sample: Sample) -> Sample:
+        request, sampling = self.encoder.request(sample), self.sampling
+        body = {
+            "model": self.model,
+            "prompt": request.prompt,
+            "max_tokens": request.max_new_tokens,
+            "seed": request.seed % 2**31,
+            # All are sent, or the server would take them from the model's generation config.
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "stop_token_ids": sorted(self.encoder.stop_ids),
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+            "return_token_ids": True,
+        }
+        response = self.server.complete(body)
+        try:
+            tokens = self._tokens(response["choices"][0])[: request.max_new_tokens]
+            is_usable = tokens and all(type(t) is int and 0 <= t < self.vocab_size for t in tokens)
+        except (LookupError, TypeError, AttributeError):
+            is_usable = False
+        if not is_usable:
+            raise InputError(
+                f"{self.server.url} gives no answer in the target's tokens: {response!s:.200}. "
+                "Check that it serves --target."
+            )
+        return self.encoder.answered(sample, tokens)
+
+    def _tokens(self, choice: dict[str, Any]) -> list[int]:
+        tokens, stop_ids = choice.get("token_ids"), self.encoder.stop_ids
+        if tokens is None:
+            if not self.has_warned:
+                self.has_warned = True
+                note("Warning: the server gives no token ids, so its text is tokenized again.")
+            tokens = self.encoder.chat.encode(choice["text"])
+        if choice.get("finish_reason") == "stop" and not stop_ids.intersection(tokens[-1:]):
+            # vLLM and SGLang each have a key for the end token that their text leaves out.
+            named = choice.get("stop_reason"), choice.get("matched_stop")
+            ends = *named, self.encoder.chat.tokenizer.eos_token_id, *sorted(stop_ids)
+            tokens += [end for end in ends if end in stop_ids][:1]
+        return tokens

@@ -1,0 +1,126 @@
+"""Steps until the count is reached, with their logs, checkpoints and the best draft."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from blockdraft import ranks
+from blockdraft.budget import Budget
+from blockdraft.console import note, progress
+from blockdraft.data.shards import Sample, Samples
+from blockdraft.errors import InputError
+from blockdraft.formats.dflash import Origin, save_draft
+from blockdraft.train import checkpoint
+from blockdraft.train.checkpoint import TrainState
+from blockdraft.train.optimizer import DECAY_SHARE
+from blockdraft.train.signals import deferred_stop
+from blockdraft.train.tracking import Log, peak_memory_gb
+from blockdraft.train.trainer import Trainer
+
+SETTLE_AT = 0.9 * (1 - DECAY_SHARE)  # of the budget: just before the rate starts to fall
+MOST_SKIPPED = 10  # steps in a row
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    samples: Samples
+    held_out: list[Sample]
+    state: TrainState
+    folder: Path
+    origin: Origin
+    checkpoint_every: int
+    keep_checkpoints: int
+
+    def run(self, budget: Budget, log: Log) -> None:
+        """Train until `state.steps`. If that is open, the pace of the first steps settles it."""
+        state, begun = self.state, time.monotonic()
+        first, earlier, skipped = state.step, state.seconds, 0
+        budget = budget.less(earlier)
+        if state.step and not ranks.on_main((self.folder / "draft/config.json").exists):
+            state.best = None
+            self._keep_if_best()
+        if state.steps is None and state.step:  # a budget only a little larger settles at once
+            self._settle(state.seconds / state.step, budget)
+        with progress("Training") as show, deferred_stop() as stops:
+            while state.steps is None or state.step < state.steps:
+                figures = self._step()
+                skipped = skipped + 1 if figures["loss"] is None else 0
+                spent = time.monotonic() - begun
+                state.seconds = earlier + spent
+                settled = state.steps is None and self._settle(spent / (state.step - first), budget)
+                is_due = state.step == state.steps or state.step % self.checkpoint_every == 0
+                if is_due and (length := self._keep_if_best()) is not None:
+                    figures["validation_acceptance_length"] = length
+                if is_due or state.step % log.every == 0:
+                    figures["seconds"] = round(state.seconds, 2)
+                    self._write(partial(log.write, state.step, figures))
+                self._check_skipped(skipped, is_last=state.step == state.steps)
+                stopping = ranks.anyone(bool(stops), self.trainer.device)
+                if is_due or settled or stopping:
+                    self._save_checkpoint()
+                if stopping:
+                    if state.best is None:
+                        self._save_draft()
+                    note(f"Saved step {state.step:,}.")
+                    raise KeyboardInterrupt
+                share = spent / (spent + max(budget.left(), 1))
+                if state.steps is not None:
+                    share = (state.step - first) / (state.steps - first)
+                show(share, f"step {state.step}, loss {figures['loss'] or 0:.3f}")
+
+    def _step(self) -> dict[str, Any]:
+        begun = time.perf_counter()
+        figures = self.trainer.step(self.samples, self.state.step, self.state.steps)
+        self.state.step += 1
+        figures["tokens_per_second"] = figures.pop("tokens") / (time.perf_counter() - begun)
+        return figures | {"memory_gb": peak_memory_gb(self.trainer.device)}
+
+    def _check_skipped(self, skipped: int, is_last: bool) -> None:
+        step = self.state.step
+        if skipped:
+            note(f"Warning: step {step} is skipped, as its loss or gradient is not finite.")
+        if skipped == MOST_SKIPPED or (is_last and skipped == step):
+            reason = self.trainer.diagnose(self.samples, step - 1)
+            raise InputError(f"The last {skipped} steps were not finite. {reason}")
+
+    def _settle(self, step_seconds: float, budget: Budget) -> bool:
+        state, left = self.state, ranks.gather((self.state.seconds, step_seconds, budget.left()))
+        spent, step_seconds, left_seconds = left[0]  # the main rank's clock decides for all
+        if spent >= SETTLE_AT * (spent + left_seconds):
+            state.steps = state.step + max(0, int(left_seconds / step_seconds))
+            note(f"The budget allows {state.steps:,} steps.")
+        return state.steps is not None
+
+    def _keep_if_best(self) -> float | None:
+        """Validate, and save the draft unless an earlier one was better."""
+        length = self.trainer.validate(self.held_out)
+        if length is None or length >= (self.state.best or 0):
+            self._save_draft()
+            self.state.best, self.state.best_step = length, self.state.step
+        return length
+
+    def _save_draft(self) -> None:
+        student, weights = self.trainer.student, checkpoint.on_main(self.trainer.backend.weights)
+
+        def save() -> None:
+            draft = student.folded(weights).to(student.target.dtype)
+            save_draft(draft, self.origin, self.folder / "draft")
+
+        self._write(save)
+
+    def _save_checkpoint(self) -> None:
+        trainer, folder = self.trainer, self.folder / "checkpoints"
+        tensors = checkpoint.contents(trainer.student, trainer.backend.weights, trainer.optimizers)
+        self._write(partial(checkpoint.save, folder, self.state, tensors, self.keep_checkpoints))
+
+    def _write(self, write: Callable[[], None]) -> None:
+        try:
+            ranks.on_main(write)
+        except OSError as error:
+            earlier = checkpoint.saved(self.folder / "checkpoints")
+            rest = f"{earlier[-1]} is still usable" if earlier else "No checkpoint was saved yet"
+            raise OSError(f"{error}. {rest}") from error

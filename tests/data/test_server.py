@@ -1,0 +1,132 @@
+"""`prepare --server`, against a real HTTP server that answers with transformers' `generate`."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from blockdraft.data import server as client
+from blockdraft.data.shards import Samples
+from tests import tiny
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply(
+            200,
+            {
+                "data": [
+                    {"id": name, "max_model_len": self.server.limit} for name in self.server.names
+                ]
+            },
+        )
+
+    def do_POST(self):
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.requests.append((self.path, self.headers["Authorization"], body))
+        if server.faults:
+            if status := server.faults.pop():
+                self.reply(status, {"message": "too long"})
+            return  # otherwise the connection just closes
+        server.waiting.append(self)
+        server.most_waiting = max(server.most_waiting, len(server.waiting))
+        with server.lock:
+            time.sleep(0.01)
+            tokens = tiny.reference_answer(server.model, body["prompt"], body["max_tokens"])
+        server.waiting.remove(self)
+        reason = "stop" if tokens[-1] == tiny.END else "length"
+        self.reply(
+            200, {"choices": [server.choice or {"token_ids": tokens, "finish_reason": reason}]}
+        )
+
+    def reply(self, status, content):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(target_folder, monkeypatch):
+    monkeypatch.setattr(client, "PAUSES", (0.01,) * 4)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.model = AutoModelForCausalLM.from_pretrained(target_folder)
+        server.names, server.choice, server.lock = ["tiny"], None, threading.Lock()
+        server.limit = 512
+        server.requests, server.faults, server.waiting, server.most_waiting = [], [], [], 0
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def prepare(cli, server, target_folder, prompts, tmp_path):
+    def run(*flags, status=0):
+        where = "--target", target_folder, "--data", prompts, "--out", tmp_path
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        return cli(
+            "prepare", *where, "--max-new-tokens", 16, "--server", url, *flags, status=status
+        )
+
+    return run
+
+
+def contents(run):
+    return [(sample.ids.tolist(), sample.start, sample.cut) for sample in Samples([run / "data"])]
+
+
+def test_a_flaky_server_gives_the_data_that_the_target_gives(
+    prepare, server, prepared, tmp_path, monkeypatch, cli
+):
+    monkeypatch.setenv(client.KEY_VARIABLE, "secret")
+    server.faults = [503, 429, None]
+    prepare("--batch-size", 3)
+    assert contents(tmp_path) == contents(prepared)
+    assert len(server.requests) == 24 + 3
+    assert 1 < server.most_waiting <= 3
+    path, authorization, body = server.requests[0]
+    assert (path, authorization) == ("/v1/completions", "Bearer secret")
+    assert (body["model"], body["temperature"], body["return_token_ids"]) == ("tiny", 0, True)
+    assert not any(b"secret" in path.read_bytes() for path in tmp_path.rglob("*.json"))
+    cli("train", "--out", tmp_path, "--steps", 1)
+
+
+@pytest.mark.parametrize(("reason", "answer"), [("stop", "Hi<|end|>"), ("length", "Hi")])
+def test_text_is_tokenized_where_a_server_offers_no_ids(reason, answer, prepare, server, tmp_path):
+    server.choice = {"text": "Hi", "finish_reason": reason}
+    assert "gives no token ids" in prepare("--max-prompts", 3).err
+    ids, start, cut = contents(tmp_path)[0]
+    assert (tiny.tokenizer().decode(ids[start:]), cut) == (answer, reason == "length")
+
+
+def test_a_server_that_goes_down_loses_no_finished_shard(prepare, server, prepared, tmp_path):
+    prepare("--max-prompts", 6)
+    server.faults = [500] * 1000
+    assert "keeps failing" in prepare("--max-prompts", 24, "--batch-size", 1, status=1).err
+    server.faults, server.requests = [], []
+    prepare("--max-prompts", 24, "--batch-size", 4)
+    assert 18 <= len(server.requests) <= 19  # one may have been on its way
+    assert contents(tmp_path) == contents(prepared)
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        ({"faults": [400] * 99}, (), 'status 400: {"message": "too long"}'),
+        ({"limit": 100}, (), "Set --max-length 100"),
+        ({"names": ["a", "b"]}, (), "Name the target with --server-model"),
+        ({"choice": {"token_ids": [10**6]}}, (), "Check that it serves --target"),
+        ({}, ("--server", "localhost:8000"), "--server must be like"),
+        ({}, ("--answers", "keep"), "--server makes new answers"),
+    ],
+)
+def test_a_wrong_server_is_named_with_the_fix(changes, flags, message, prepare, server):
+    vars(server).update(changes)
+    assert message in prepare("--max-prompts", 2, *flags, status=2).err

@@ -1,0 +1,80 @@
+"""What only a GPU can show. These use no fixture of the other tests."""
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+
+from blockdraft.config import Sampling
+from blockdraft.inference.loop import Decoder, Request
+from blockdraft.inference.rules import rule_for
+from blockdraft.model.block_attention import attend, block_sparse, visibility
+from blockdraft.model.target import Target
+from blockdraft.train.backends import Backend, FullyShard
+from blockdraft.train.launch import Launch
+from blockdraft.train.trainer import Recipe, Trainer
+from tests import tiny
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerator():
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_block_sparse_attention_and_its_gradients_equal_the_dense_mask():
+    torch.manual_seed(0)
+    anchors = torch.rand(2, 9000, device="cuda").topk(50).indices.sort().values
+    mask = visibility(anchors, anchors.new_full((2,), 16), 16, 9000, None, False)
+    shapes = (2, 8, 800, 128), (2, 2, 9800, 128), (2, 2, 9800, 128)
+    inputs = [torch.randn(shape, device="cuda").bfloat16().requires_grad_() for shape in shapes]
+    outputs = [attend(*inputs, each) for each in (block_sparse(mask), mask)]
+    gradients = [torch.autograd.grad(output.square().sum(), inputs) for output in outputs]
+    for sparse, dense in (outputs, *zip(*gradients, strict=True)):
+        assert (sparse - dense).norm() < 0.02 * dense.norm()
+
+
+@pytest.mark.parametrize("verify", ["coupled", "rejection"])
+@pytest.mark.parametrize("temperature", [0.0, 0.8])
+def test_decoding_gives_the_tokens_that_the_cpu_gives(temperature, verify):
+    rule, found = rule_for(Sampling(temperature, 0.9, verify=verify)), []
+    requests = [Request(tiny.ids(3 + seed, seed).tolist(), 24, seed) for seed in range(5)]
+    for device in ("cpu", "cuda"):
+        target = tiny.target(tiny.model().double().to(device))
+        answers = Decoder(target, rule, tiny.draft(target).to(device)).answers(requests, 3)
+        found.append([answer.tokens for answer in answers])
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(("dtype", "prompt"), [(torch.float32, 20), (torch.bfloat16, 9000)])
+def test_a_draft_learns_its_targets_answer(dtype, prompt, tmp_path):
+    """The long prompt takes the chunked prefill and the block-sparse kernel."""
+    sizes = {"hidden_size": 64, "head_dim": 32, "max_position_embeddings": 10_000}
+    target = tiny.target(tiny.model(**sizes, initializer_range=0.1).to("cuda", dtype))
+    ids = tiny.ids(prompt).tolist()
+    (answer,) = Decoder(target, rule_for(Sampling())).answers([Request(ids, 70)])
+    samples = [tiny.Sample(torch.tensor(ids + answer.tokens), prompt)]
+    student = tiny.student(target, block_size=8, layers=1)
+    features = tiny.features(student, tmp_path)
+    student.calibrate(samples, features)
+    recipe = Recipe(1, 64, 0.01, tiny.VOCABULARY, 0)
+    trainer = Trainer(Backend(student, Accelerator(), Launch()), features, recipe, 1)
+    before = trainer.validate(samples)
+    assert all(trainer.step(samples, step, 150)["loss"] is not None for step in range(150))
+    assert trainer.validate(samples) > max(2, before)
+
+
+def test_over_nccl_fsdp2_with_a_sharded_target_trains_as_one_plain_process(tmp_path):
+    device, samples, losses = torch.device("cuda", 0), [tiny.sample(5, 30, n) for n in range(4)], []
+    accelerator = Accelerator()
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/s", rank=0, world_size=1)
+    try:
+        for kind in (Backend, FullyShard):
+            student = tiny.student(Target(tiny.model(), "tiny", device, kind is FullyShard))
+            features, recipe = tiny.features(student, tmp_path), Recipe(4, 8, 3e-3, 259, 0)
+            trainer = Trainer(kind(student, accelerator, Launch()), features, recipe, 2)
+            losses.append([trainer.step(samples, step, 8)["loss"] for step in range(8)])
+    finally:
+        torch.distributed.destroy_process_group()
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
