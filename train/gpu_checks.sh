@@ -5,5 +5,5 @@ cd "$(dirname "$0")/.."
 export PYTHONPATH=. HF_HUB_OFFLINE=1
 
 # Without the other tests' fixtures, these need no package beyond the trainer's own.
-python -m pytest --confcutdir tests/gpu tests/gpu
+python -m pytest -o addopts=--import-mode=importlib --confcutdir tests/gpu tests/gpu
 python train/throughput.py

@@ -39,7 +39,7 @@ def p_value(outcomes, probabilities):
 
 def sequence_p_value(rule, architecture="dflash2"):
     """Sample whole answers through the loop, against every sequence's exact probability."""
-    model = tiny.model(vocab_size=TOKENS, initializer_range=0.15)
+    model = tiny.model(vocab_size=TOKENS, initializer_range=0.15, num_hidden_layers=1)
     sequences = torch.tensor(list(product(range(TOKENS), repeat=LENGTH)))
     inputs = torch.cat([torch.tensor(PROMPT).expand(len(sequences), -1), sequences], dim=1)
     logits = model(inputs).logits[:, len(PROMPT) - 1 : -1].detach()
