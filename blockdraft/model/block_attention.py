@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +44,8 @@ def block_sparse(mask: Tensor) -> BlockMask:
     def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return mask[row, 0, query, key]
 
-    return create_block_mask(visible, len(mask), None, *mask.shape[2:], device=mask.device)
+    batch, _, queries, keys = mask.shape
+    return create_block_mask(visible, batch, None, queries, keys, device=mask.device)
 
 
 def for_device(mask: Tensor) -> Mask:
@@ -52,8 +54,8 @@ def for_device(mask: Tensor) -> Mask:
 
 
 @cache
-def compiled_flex_attention() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention, dynamic=True)  # type: ignore[return-value]
+def flex_kernel(on_gpu: bool) -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True) if on_gpu else flex_attention
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
@@ -62,5 +64,5 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
     keys, values = (each.repeat_interleave(groups, dim=1) for each in (keys, values))
     if isinstance(mask, Tensor):
         return scaled_dot_product_attention(queries, keys, values, mask)
-    kernel: Callable[..., Tensor] = compiled_flex_attention() if queries.is_cuda else flex_attention
+    kernel = flex_kernel(queries.is_cuda)
     return kernel(queries.to(values.dtype), keys.to(values.dtype), values, block_mask=mask)
