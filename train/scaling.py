@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        save_target(folder / "target")
+        with redirect_stdout(sys.stderr):  # saving imports DeepSpeed, which prints
+            save_target(folder / "target")
         start = prepare_and_train(folder, 2, 128, 1)
         small, large = (
             prepare_and_train(folder, factor * options.prompts, 128, GLOBAL_BATCH)
