@@ -148,11 +148,8 @@ def measure_draft(options: Options) -> dict[str, Any]:
     files = evaluation.read_prompt_files(
         settings.prompts or [], options[ColumnSettings], [*domains]
     )
-    model, devices, origin = (
-        options[TargetSettings],
-        options[DeviceSettings],
-        read_config(draft or "")[1],
-    )
+    model, devices = options[TargetSettings], options[DeviceSettings]
+    _, origin = read_config(draft or "")
     if target := model.target or (origin and origin.target.name):
         Estimate.of_target(target, model.precision, devices, 0).check()
     pair = load_pair(options, draft, devices.shard_target)

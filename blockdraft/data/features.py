@@ -68,7 +68,7 @@ class Features:
             self.room = 0
         return self.cached and self.room > 0
 
-    def put(self, sample: Sample, whole: Trace) -> None:
+    def put(self, sample: Sample, whole: Trace) -> Path:
         """Store the features of all tokens but the last, and the rows that predict the answer."""
         path = self.folders[0] / self._name(sample)
         is_new = not path.exists()  # a round that was killed may have written and counted it
@@ -76,13 +76,15 @@ class Features:
             tensors = {name: tensor.cpu() for name, tensor in whole._asdict().items()}
             save_file(tensors, scratch, metadata={"format_version": str(VERSION)})
         self.room = max(1, self.room - is_new * path.stat().st_size)
+        return path
 
     def fill(self, sample: Sample) -> Path | None:
         """The sample's file, which is written first if it is missing and there is room."""
-        if self.cached and not self.find(sample) and self.has_room(sample):
+        path = self.find(sample) if self.cached else None
+        if path is None and self.has_room(sample):
             rows = torch.arange(sample.start - 1, len(sample.ids) - 1)
-            self.put(sample, traces(self.target, [(sample.ids, rows)], self.taps)[0])
-        return self.find(sample) if self.cached else None
+            path = self.put(sample, traces(self.target, [(sample.ids, rows)], self.taps)[0])
+        return path
 
     def get(self, wanted: Sequence[tuple[Sample, Tensor]]) -> list[Trace]:
         """For each sample and its sorted rows: features up to the last, and the rows' tokens."""

@@ -67,6 +67,10 @@ class Manifest:
         return ranks.on_main(lambda: cls.load(folder))
 
     @classmethod
+    def agreed_if_any(cls, folder: Path) -> "Manifest | None":
+        return ranks.on_main(lambda: cls.load(folder) if (folder / MANIFEST).exists() else None)
+
+    @classmethod
     def load(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
         if not path.is_file():

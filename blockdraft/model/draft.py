@@ -173,13 +173,16 @@ class Draft(nn.Module):
         blocks = embedding(ids, table).to(self.norm.weight.dtype) * config.input_embedding_scale
         positions = anchors[..., None] + torch.arange(block, device=anchors.device)
         angles = self.rotary(positions.flatten(1))
-        is_shared = isinstance(context, Context)
-        length = context.states.shape[1] if isinstance(context, Context) else context[0][0].shape[2]
+        contexts: Sequence[Context | KeysValues]
+        if isinstance(context, Context):
+            contexts, length = [context] * len(self.layers), context.states.shape[1]
+        else:
+            contexts, length = context, context[0][0].shape[2]
         masks = {}
         for window in set(config.windows):
             causal = window is not None if config.is_causal is None else config.is_causal
             masks[window] = for_device(visibility(anchors, widths, block, length, window, causal))
-        for index, (layer, window) in enumerate(zip(self.layers, config.windows, strict=True)):
+        for layer, own, window in zip(self.layers, contexts, config.windows, strict=True):
             run = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
-            blocks = run(blocks, context if is_shared else context[index], angles, masks[window])
+            blocks = run(blocks, own, angles, masks[window])
         return self.norm(blocks[:, :, 1:])

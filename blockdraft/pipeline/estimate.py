@@ -12,6 +12,7 @@ from blockdraft import ranks
 from blockdraft.config import DeviceSettings, Precision
 from blockdraft.console import note
 from blockdraft.data.batches import TOKENS_PER_PASS
+from blockdraft.data.features import GB
 from blockdraft.errors import InputError
 from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DraftConfig
@@ -19,7 +20,6 @@ from blockdraft.model.loading import count_weights, default_device, load_shape, 
 from blockdraft.model.target import PREFILL_CHUNK
 from blockdraft.train.launch import Launch
 
-GB = 10**9
 ADVICE = {
     "target": "launch more processes with --shard-target",
     "context": "lower --max-length",

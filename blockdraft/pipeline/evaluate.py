@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.config import ColumnSettings, Sampling
 from blockdraft.data.encoding import encode_prompt
@@ -58,7 +57,7 @@ def first_turns(
 
 def held_out_prompts(run: Path) -> list[list[int]]:
     """Those of the data that the run trained on, which may be other runs'."""
-    found = ranks.on_main(lambda: checkpoint.latest(run / "checkpoints"))
+    found = checkpoint.latest(run / "checkpoints")
     folders = [data_folder(name) for name in (found and found[1].data) or [str(run)]]
     return [sample.prompt for sample in Samples(folders, held_out=True)]
 

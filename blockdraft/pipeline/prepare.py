@@ -22,7 +22,7 @@ from blockdraft.data.example import Conversation, Skips
 from blockdraft.data.features import Features
 from blockdraft.data.prepare import Examples, Preparation
 from blockdraft.data.server import Server, ServerAnswerer
-from blockdraft.data.shards import MANIFEST, Manifest
+from blockdraft.data.shards import Manifest
 from blockdraft.data.sources import is_remote, read_source
 from blockdraft.data.split import Split
 from blockdraft.errors import InputError, refuse_changes
@@ -63,7 +63,7 @@ class PrepareStage:
             shape = load_shape(self.target)
             chat = Chat(load_tokenizer(self.target), template, prompts.template_kwargs)
         taps = derive_config(shape, self.draft, 0, job.on_gpu).target_layer_ids
-        stored = ranks.on_main(lambda: (folder / MANIFEST).exists() and Manifest.load(folder))
+        stored = Manifest.agreed_if_any(folder)
         usual = {"max_length": MAX_LENGTH, "max_new_tokens": 1024 if job.on_gpu else 128}
         usual = stored.settings if stored else usual
         max_length = min(prompts.max_length or usual["max_length"], shape.context_limit)

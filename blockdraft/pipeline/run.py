@@ -7,7 +7,7 @@ from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.config import DEFAULT_NEW_TOKENS
 from blockdraft.console import note
-from blockdraft.data.shards import MANIFEST, Manifest
+from blockdraft.data.shards import Manifest
 from blockdraft.files import read_json, write_json
 from blockdraft.formats.dflash import load_draft
 from blockdraft.inference.loop import Decoder, pass_seconds
@@ -28,14 +28,14 @@ SPARE_SECONDS = 3  # for saving the draft, and for the process to end
 def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, Any]:
     """Returns the report."""
     data, report = job.folder / "data", job.folder / "report.json"
-    earlier = ranks.on_main(
-        lambda: Manifest.load(data).seconds if (data / MANIFEST).exists() else 0
-    )
-    found = ranks.on_main(partial(checkpoint.latest, job.folder / "checkpoints"))
+    begun = Manifest.agreed_if_any(data)
+    earlier = begun.seconds if begun else 0
+    found = checkpoint.latest(job.folder / "checkpoints")
     train.plan(job, prepare.target, found, 0)  # what training would refuse is refused first
     prepare.run(job, PREPARE_SHARE)
 
-    target, settings = job.target(prepare.target), Manifest.agreed(data).settings
+    target, manifest = job.target(prepare.target), Manifest.agreed(data)
+    settings = manifest.settings
     tokens = min(DEFAULT_NEW_TOKENS, settings["max_new_tokens"])
     # At the least, one prompt is decoded with the draft and without.
     eval_seconds = max(
@@ -43,7 +43,7 @@ def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, 
         2.2 * tokens * pass_seconds(target, 1),
     )
     steps = train.run(job, earlier + eval_seconds + SPARE_SECONDS)
-    prepared = Manifest.agreed(data).counts["prompts"]
+    prepared = manifest.counts["prompts"]
     basis = {"steps": steps, "prepared": prepared, "verify": prepare.sampling.verify}
     stored = ranks.on_main(lambda: report.exists() and read_json(report))
     if stored and basis.items() <= stored["settings"].items():

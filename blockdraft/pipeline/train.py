@@ -78,7 +78,7 @@ class TrainStage:
 
     def run(self, job: Job, reserved_seconds: float = 0.0) -> int:
         """Train until `reserved_seconds` before the budget's end. Returns the step reached."""
-        found = ranks.on_main(partial(checkpoint.latest, job.folder / "checkpoints"))
+        found = checkpoint.latest(job.folder / "checkpoints")
         names = self.prepared or (found and found[1].data) or [str(job.folder)]
         folders = ranks.on_each(lambda: [data_folder(name) for name in names])[ranks.rank()]
         manifests = [Manifest.agreed(folder) for folder in folders]

@@ -43,7 +43,11 @@ def saved(folder: Path) -> list[Path]:
 
 
 def latest(folder: Path) -> tuple[Path, TrainState] | None:
-    """The newest checkpoint that is whole."""
+    """The newest checkpoint that is whole, as the main rank sees it."""
+    return ranks.on_main(lambda: newest_whole(folder))
+
+
+def newest_whole(folder: Path) -> tuple[Path, TrainState] | None:
     for path in reversed(saved(folder)):
         try:
             with safe_open(path, "pt") as file:

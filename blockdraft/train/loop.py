@@ -88,8 +88,9 @@ class Loop:
             raise InputError(f"The last {skipped} steps were not finite. {reason}")
 
     def _settle(self, step_seconds: float, budget: Budget) -> bool:
-        state, left = self.state, ranks.gather((self.state.seconds, step_seconds, budget.left()))
-        spent, step_seconds, left_seconds = left[0]  # the main rank's clock decides for all
+        state = self.state
+        clocks = ranks.gather((state.seconds, step_seconds, budget.left()))
+        spent, step_seconds, left_seconds = clocks[0]  # the main rank's decides for all
         if spent >= SETTLE_AT * (spent + left_seconds):
             state.steps = state.step + max(0, int(left_seconds / step_seconds))
             note(f"The budget allows {state.steps:,} steps.")
