@@ -36,6 +36,8 @@ echo "Installing blockdraft" >&2
 if [ "${1:-}" = --dev ]; then
     install --editable "$source[dev]"
     install --no-deps "dflash==0.1.0" # the tests' reference; it pins an older transformers
+    # It cannot be imported without CUDA, so it stays off the path, and the tests read its source.
+    install --no-deps --upgrade --target "$venv/reference" "transformer-engine==2.21.0"
 else
     install "$source"
 fi

@@ -20,7 +20,7 @@ from blockdraft.errors import InputError, first_line
 
 MODEL = (config.TargetSettings, config.PromptSettings)
 FOLDER = (config.RunSettings, config.DeviceSettings, config.DraftSettings, config.FeatureSettings)
-TRAIN = (config.TrainSettings, config.TrackSettings)
+TRAIN = (config.TrainSettings, config.QuantSettings, config.TrackSettings)
 PREPARE = (*MODEL, config.ColumnSettings, config.Sampling, config.PrepareSettings, *FOLDER)
 COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
     "run": ("prepare, train and evaluate within a time budget", (*PREPARE, *TRAIN)),
@@ -44,6 +44,7 @@ COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
         ),
     ),
     "generate": ("stream one answer", (config.GenerateSettings, *MODEL, config.Sampling)),
+    "export": ("write a draft with quantized weights", (config.ExportSettings,)),
 }
 POSITIONAL = ("prompt", "source")
 USAGE = "\n".join(

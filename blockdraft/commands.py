@@ -17,12 +17,14 @@ from blockdraft.config import (
     DeviceSettings,
     DraftSettings,
     EvalSettings,
+    ExportSettings,
     FeatureSettings,
     GenerateSettings,
     InspectSettings,
     Options,
     PrepareSettings,
     PromptSettings,
+    QuantSettings,
     RunSettings,
     Sampling,
     TargetSettings,
@@ -36,6 +38,7 @@ from blockdraft.data.sources import STANDARD_LIBRARY, is_remote, read_source
 from blockdraft.errors import InputError
 from blockdraft.eval.table import print_table
 from blockdraft.files import check_writable, write_json
+from blockdraft.formats.compressed import export_draft
 from blockdraft.formats.dflash import read_config
 from blockdraft.inference.loop import Answer, Request
 from blockdraft.inference.pair import Pair
@@ -70,6 +73,7 @@ def train_stage(options: Options, target: str | None, prepared: list[str] | None
         prepared,
         options[DraftSettings],
         options[TrainSettings],
+        options[QuantSettings],
         options[FeatureSettings],
         options[TrackSettings],
     )
@@ -191,6 +195,19 @@ def generate(options: Options, started: float) -> None:
     seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
     pair.decoder(sampling, stream).answers([Request(ids, tokens, seed)])
     print()
+
+
+def export(options: Options, started: float) -> None:
+    settings = options[ExportSettings]
+    if not (settings.draft and settings.format and settings.out):
+        raise InputError("export needs --draft, --format and --out. Give all three.")
+    sizes = export_draft(settings.draft, settings.format, Path(settings.out).expanduser())
+    print(
+        f"{printable(settings.out)} holds {sizes.layers} layers in {settings.format}: "
+        f"weights only, with activations unquantized. They take {sizes.packed / 1e6:.3g} MB, "
+        f"{sizes.in_bf16 / sizes.packed:.2f} times less than in bf16. "
+        f"The rest is in bf16, and the whole file takes {sizes.file / 1e6:.4g} MB."
+    )
 
 
 def inspect(options: Options, started: float) -> None:

@@ -11,7 +11,10 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MINUTES = 15.0
 DEFAULT_NEW_TOKENS = 128
 
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp8", "mxfp8", "nvfp4", "fp8-nvfp4"]
+LOW_PRECISIONS = get_args(Precision)[3:]
+Library = Literal["transformer-engine", "torchao"]
+Storage = Literal["fp8", "nvfp4"]
 Verify = Literal["coupled", "rejection"]
 
 
@@ -67,7 +70,7 @@ class Options:
 class TargetSettings(Settings):
     target: str | None = setting(None, "the model to speed up: a hub name or a folder")
     precision: Precision = setting(
-        "auto", "auto is bf16 on a GPU; on a CPU only a draft may train in it"
+        "auto", "formats below bf16 are for training the draft; the target then runs as under auto"
     )
 
 
@@ -169,6 +172,26 @@ class TrainSettings(Settings):
 
 
 @dataclass(frozen=True)
+class QuantSettings(Settings):
+    emulate: bool = setting(False, "run a low precision's arithmetic without its hardware")
+    kernels: Library | None = setting(None, "by default the first that is installed and fits")
+    unquantized_layers: list[str] | None = setting(
+        None, "layers that a low precision leaves alone, such as fc, down_proj or layers.4"
+    )
+    unquantized_finish: float = setting(
+        0.0,
+        "the share of the steps, at the end, that a low precision leaves alone",
+        least=0,
+        most=0.5,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.emulate and self.kernels:
+            raise InputError("--emulate runs no kernels. Remove it, or --kernels.")
+
+
+@dataclass(frozen=True)
 class TrackSettings(Settings):
     log_every: int = setting(1, "steps between lines of metrics.jsonl", least=1)
     track: list[Literal["wandb", "tensorboard"]] | None = setting(None, "also log to these")
@@ -191,6 +214,13 @@ class EvalSettings(Settings):
 class GenerateSettings(Settings):
     prompt: str = setting("", "the user's message")
     draft: str | None = setting(None, "a hub name or a folder; without one, decode plainly")
+
+
+@dataclass(frozen=True)
+class ExportSettings(Settings):
+    draft: str | None = setting(None, "the draft: a hub name or a folder")
+    format: Storage | None = setting(None, "how the weights are stored, for compressed-tensors")
+    out: str | None = setting(None, "a new folder, or that of an earlier export")
 
 
 @dataclass(frozen=True)

@@ -62,3 +62,18 @@ def test_the_gpu_benchmark_runs_on_a_tiny_target(script):
     results = json.loads(script("train/throughput.py", "--tiny", "--length", 64, "--steps", 1))
     assert results["tokens_per_second"] > 0
     assert results["share_of_matmul"] > 0
+
+
+def test_the_benchmark_of_precisions_speeds_runs_on_a_tiny_target(script):
+    results = json.loads(script("train/precision_speed.py", "--tiny", "--length", 16, "--steps", 1))
+    assert all(results[name]["draft_step_speedup"] > 0 for name in ("fp8", "mxfp8", "nvfp4"))
+
+
+def test_the_benchmark_of_precisions_trains_exports_and_draws(script, prepared, tmp_path):
+    flags = "--data", prepared, "--held-out", prepared, "--steps", 2, "--only", "fp32", "nvfp4"
+    outputs = tmp_path / "results.json", tmp_path / "curves.png"
+    script("train/precision.py", *flags, "--json", outputs[0], "--figure", outputs[1])
+    results = json.loads(outputs[0].read_text())["results"]
+    assert results["nvfp4"]["quantized_share"] > 0.8
+    assert results["fp32"]["nvfp4_export"]["packed"] < results["fp32"]["fp8_export"]["packed"]
+    assert outputs[1].stat().st_size

@@ -17,18 +17,19 @@ import torch
 from accelerate import Accelerator
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from blockdraft.config import DraftSettings, FeatureSettings
+from blockdraft.config import DraftSettings, FeatureSettings, Precision, QuantSettings
 from blockdraft.data.batches import Anchored, draw_step
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 from blockdraft.model.draft_config import derive_config
 from blockdraft.model.loading import default_device, pick_dtype, trains_in_bf16
 from blockdraft.model.target import Target
+from blockdraft.quant.plan import QuantPlan
 from blockdraft.train.backends import Backend
 from blockdraft.train.launch import Launch
 from blockdraft.train.student import Student
 from blockdraft.train.tracking import peak_memory_gb
-from blockdraft.train.trainer import GPU_RECIPE, Trainer
+from blockdraft.train.trainer import GPU_RECIPE, Recipe, Trainer
 
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
 QWEN3_4B |= {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 151_936}
@@ -72,6 +73,38 @@ def useful_flops(student: Student, layer_weights: int, item: Anchored) -> float:
     )
 
 
+def random_target(sizes: dict[str, int]) -> tuple[Target, int]:
+    """Also the count of weights in its layers."""
+    torch.manual_seed(0)
+    with (device := default_device()):
+        config = Qwen3Config(num_key_value_heads=8, tie_word_embeddings=True, **sizes)
+        model = AutoModelForCausalLM.from_config(config, dtype=pick_dtype("auto", device))
+    layer_weights = model.num_parameters(exclude_embeddings=True)
+    return Target(model, "random"), layer_weights
+
+
+def random_trainer(
+    target: Target,
+    recipe: Recipe,
+    length: int,
+    micro_batch: int,
+    precision: Precision = "auto",
+    settings: QuantSettings | None = None,
+) -> tuple[Trainer, list[Sample]]:
+    torch.manual_seed(0)
+    shape = derive_config(target.shape, DraftSettings(), 0, on_gpu=True)
+    student = Student(shape, target, recipe.loss_vocabulary, trains_in_bf16(precision, target))
+    plan = QuantPlan.of(student.draft, precision, settings or QuantSettings(), target.device)
+    plan.apply(student.draft)
+    ids = torch.randint(shape.vocab_size, (recipe.global_batch, length))
+    samples = [Sample(each, length // 2) for each in ids]
+    unused = Path(tempfile.gettempdir(), "no-cache")
+    features = Features(target, shape.target_layer_ids, [unused], FeatureSettings("live"))
+    student.calibrate(samples, features)
+    backend = Backend(student, Accelerator(cpu=target.device.type == "cpu"), Launch())
+    return Trainer(backend, features, recipe, micro_batch), samples
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--length", type=int, default=2048, help="half prompt, half answer")
@@ -83,22 +116,10 @@ def main() -> None:
         print("Skipped: this benchmark needs a GPU.")
         return
 
-    torch.manual_seed(0)
-    sizes = TINY if options.tiny else QWEN3_4B
-    with device:
-        config = Qwen3Config(num_key_value_heads=8, tie_word_embeddings=True, **sizes)
-        model = AutoModelForCausalLM.from_config(config, dtype=pick_dtype("auto", device))
-    layer_weights, target = model.num_parameters(exclude_embeddings=True), Target(model, "random")
+    target, layer_weights = random_target(TINY if options.tiny else QWEN3_4B)
     recipe = replace(GPU_RECIPE, global_batch=2) if options.tiny else GPU_RECIPE
-    shape = derive_config(target.shape, DraftSettings(), 0, on_gpu=True)
-    student = Student(shape, target, recipe.loss_vocabulary, trains_in_bf16("auto", target))
-    ids = torch.randint(config.vocab_size, (recipe.global_batch, options.length))
-    samples = [Sample(each, options.length // 2) for each in ids]
-    unused = Path(tempfile.gettempdir(), "no-cache")
-    features = Features(target, shape.target_layer_ids, [unused], FeatureSettings("live"))
-    student.calibrate(samples, features)
-    backend = Backend(student, Accelerator(cpu=device.type == "cpu"), Launch())
-    trainer = Trainer(backend, features, recipe, options.micro_batch)
+    trainer, samples = random_trainer(target, recipe, options.length, options.micro_batch)
+    student = trainer.student
 
     for step in range(WARM_STEPS):
         trainer.step(samples, step, None)

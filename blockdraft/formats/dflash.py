@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import Qwen3Config
 from transformers.utils import cached_file
 
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import atomic, check_version, read_json, write_json
+from blockdraft.model.checkpoints import WEIGHTS, read_tensors
 from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DFlash2Config, DraftConfig
 from blockdraft.model.identity import Identity
 from blockdraft.model.loading import explained, locate
+from blockdraft.quant.storage import dequantized
 
 VERSION = 1
-WEIGHTS = "model.safetensors"
 DFLASH, DFLASH2 = "DFlashDraftModel", "DFlash2DraftModel"
 
 
@@ -144,18 +145,30 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
     )
 
 
-def save_draft(draft: Draft, origin: Origin, folder: Path) -> None:
+def stored_tensors(draft: Draft) -> dict[str, torch.Tensor]:
     # Engines name the codebooks without ".weight".
-    tensors = {
+    return {
         name.replace("_codebook.weight", "_codebook"): tensor.contiguous().cpu()
         for name, tensor in draft.state_dict().items()
     }
-    with atomic(folder / WEIGHTS) as scratch:
-        save_file(tensors, scratch, metadata={"format": "pt"})
+
+
+def stored_config(draft: Draft, origin: Origin | None) -> dict[str, Any]:
     stored = config_to_json(draft.config)
     stored["dtype"] = str(draft.fc.weight.dtype).removeprefix("torch.")
-    stored["blockdraft"] = {"format_version": VERSION, **asdict(origin)}
-    write_json(folder / "config.json", stored)
+    return stored | (
+        {"blockdraft": {"format_version": VERSION, **asdict(origin)}} if origin else {}
+    )
+
+
+def write(folder: Path, tensors: dict[str, torch.Tensor], config: dict[str, Any]) -> None:
+    with atomic(folder / WEIGHTS) as scratch:
+        save_file(tensors, scratch, metadata={"format": "pt"})
+    write_json(folder / "config.json", config)
+
+
+def save_draft(draft: Draft, origin: Origin, folder: Path) -> None:
+    write(folder, stored_tensors(draft), stored_config(draft, origin))
 
 
 def read_config(name: str) -> tuple[DraftConfig, Origin | None]:
@@ -173,17 +186,8 @@ def read_config(name: str) -> tuple[DraftConfig, Origin | None]:
 
 def load_draft(name: str) -> Draft:
     config, _ = read_config(name)
-    location = locate(name, "--draft")
-    tensors: dict[str, torch.Tensor] = {}
     with explained(name, "--draft"):
-        index = cached_file(
-            location, f"{WEIGHTS}.index.json", _raise_exceptions_for_missing_entries=False
-        )
-        for file in set(read_json(Path(index))["weight_map"].values()) if index else [WEIGHTS]:
-            path = cached_file(location, file)
-            if path is None:
-                raise FileNotFoundError(f"it has no {file}")
-            tensors |= load_file(path)
+        tensors = dequantized(read_tensors(locate(name, "--draft")), torch.bfloat16)
     tensors = {re.sub("_codebook$", "_codebook.weight", k): v for k, v in tensors.items()}
     with torch.random.fork_rng(devices=[]):
         draft = Draft(config)

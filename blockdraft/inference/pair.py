@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from blockdraft.config import Precision, Sampling
+from blockdraft.config import LOW_PRECISIONS, Precision, Sampling
 from blockdraft.console import note
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import load_draft, read_config
@@ -75,6 +75,8 @@ class Pair:
             network = load_draft(draft)
         chat = Chat(load_tokenizer(target), template, template_kwargs)
         model = load_target(target, precision, sharded)
+        if precision in LOW_PRECISIONS:
+            note(f"{precision} is a format for training, so decoding runs as under auto.")
         if draft and origin and origin.target.digest != model.identity.digest:
             if not origin.target.is_related(model.identity):
                 raise other_target(draft, target, f"it learned the weights of {origin.target.name}")

@@ -5,15 +5,17 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from blockdraft import ranks
-from blockdraft.config import Precision
+from blockdraft.config import LOW_PRECISIONS, Precision
+from blockdraft.console import note
 from blockdraft.errors import InputError, first_line
+from blockdraft.model import checkpoints
 from blockdraft.model.shape import TargetShape
 from blockdraft.model.target import Target
 
@@ -28,17 +30,20 @@ def default_device() -> torch.device:
 
 
 def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    if precision == "auto":
+    """Of the target. The low precisions concern only a draft's training."""
+    if precision == "auto" or precision in LOW_PRECISIONS:
         fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if fast else torch.float32
     if precision not in ("fp32", "bf16"):
-        raise InputError(f"--precision must be auto, fp32 or bf16, not {precision!r}.")
+        raise InputError(
+            f"--precision must be one of {', '.join(get_args(Precision))}, not {precision!r}."
+        )
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def trains_in_bf16(precision: Precision, target: Target) -> bool:
     """On a CPU `auto` keeps the target in fp32 for exact text, which a draft has no need of."""
-    if precision != "auto" or target.device.type != "cpu":
+    if precision in ("fp32", "bf16") or target.device.type != "cpu":
         return target.dtype == torch.bfloat16
     units = torch.cpu.get_capabilities()
     has_units = bool(units.get("avx512_bf16") or units.get("amx_bf16"))
@@ -100,14 +105,19 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, dtype: torch.dtype | str) -> Any:
     """On the CPU. In its stored dtype, which "auto" picks, weights are only mapped."""
+    location = locate(name, "--target")
     with explained(name, "--target"):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            locate(name, "--target"),
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        if checkpoints.is_quantized(location, config := load_config(name)):
+            note(f"The quantized weights of {name} are widened, and its activations stay whole.")
+            model, report = checkpoints.load_dequantized(location, config, dtype)
+        else:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                location,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
     if report["missing_keys"]:
         raise InputError(
             f"{name} lacks the weight {min(report['missing_keys'])}, which would be left random. "

@@ -11,18 +11,27 @@ import torch
 
 from blockdraft import ranks
 from blockdraft.budget import Budget
-from blockdraft.config import DraftSettings, FeatureSettings, TrackSettings, TrainSettings, given
+from blockdraft.config import (
+    DraftSettings,
+    FeatureSettings,
+    QuantSettings,
+    TrackSettings,
+    TrainSettings,
+    given,
+)
 from blockdraft.console import note
 from blockdraft.data.features import Features
 from blockdraft.data.shards import MANIFEST, Manifest, Samples
 from blockdraft.errors import InputError, refuse_changes
 from blockdraft.files import digest
 from blockdraft.formats.dflash import config_from_json, config_to_json
+from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DraftConfig, derive_config, spare_token
 from blockdraft.model.loading import load_shape, load_tokenizer, trains_in_bf16
 from blockdraft.model.target import Target
-from blockdraft.pipeline.estimate import ADVICE
 from blockdraft.pipeline.job import Job, describe
+from blockdraft.pipeline.rehearsal import rehearse
+from blockdraft.quant.plan import QuantPlan
 from blockdraft.train import checkpoint
 from blockdraft.train.backends import make_backend
 from blockdraft.train.checkpoint import TrainState
@@ -65,6 +74,7 @@ class Plan:
     state: TrainState
     config: DraftConfig
     recipe: Recipe
+    quantization: QuantPlan
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,7 @@ class TrainStage:
     prepared: list[str] | None
     draft: DraftSettings
     settings: TrainSettings
+    quantization: QuantSettings
     features: FeatureSettings
     tracking: TrackSettings
 
@@ -112,7 +123,8 @@ class TrainStage:
         trainer = self._trainer(job, plan, features, samples)
         run_id = (found and job.recorded().get("train", {}).get("id")) or secrets.token_hex(6)
         resolved |= {"id": run_id, "processes": ranks.count(), "backend": trainer.backend.name}
-        resolved["held"] = self._rehearse(job, trainer, samples)
+        resolved["precision"] = job.precision
+        resolved["held"] = rehearse(trainer, samples, job.launch)
         job.record("train", resolved)
 
         held_out = list(islice(Samples(folders, held_out=True), VALIDATED))
@@ -141,6 +153,10 @@ class TrainStage:
         with job.budget.paused():
             config = self._config(job, target, state)
             ranks.on_main(partial(check_trackers, self.tracking))
+            with torch.device("meta"):
+                shapes = Draft(config)
+            device = job.accelerator.device
+            quantization = QuantPlan.of(shapes, job.precision, self.quantization, device)
 
         estimate = job.estimate(target, length)
         to_write = max(1, settings.keep_checkpoints + 1 - len(checkpoint.saved(checkpoints)))
@@ -148,7 +164,7 @@ class TrainStage:
         sequences = min(settings.micro_batch, ceil(recipe.global_batch / ranks.count()))
         estimate.add_activations(config, sequences, recipe.anchors, length, self._recomputes(job))
         estimate.check(job.folder)
-        return Plan(path, state, config, recipe)
+        return Plan(path, state, config, recipe, quantization)
 
     def _recomputes(self, job: Job) -> bool:
         return self.settings.activation_checkpointing or job.launch.recompute
@@ -159,31 +175,20 @@ class TrainStage:
         note(f"The draft computes in {'bf16, with fp32 weights' if in_bf16 else 'fp32'}.")
         student = Student(plan.config, features.target, plan.recipe.loss_vocabulary, in_bf16)
         student.draft.recompute = self._recomputes(job)
+        if plan.quantization.treatments:
+            plan.quantization.apply(student.draft)
+            note(plan.quantization.describe(student.draft))
         if plan.path:
             student.load_state_dict(checkpoint.read(plan.path, "model/"))
             note(f"Continuing from step {plan.state.step}.")
         else:
             student.calibrate(samples, features)
         backend = make_backend(student, job.accelerator, job.launch)
-        trainer = Trainer(backend, features, plan.recipe, self.settings.micro_batch)
+        micro_batch, finish = self.settings.micro_batch, self.quantization.unquantized_finish
+        trainer = Trainer(backend, features, plan.recipe, micro_batch, finish)
         if plan.path:
             checkpoint.restore_optimizers(plan.path, backend.weights, trainer.optimizers)
         return trainer
-
-    def _rehearse(self, job: Job, trainer: Trainer, samples: Samples) -> dict[str, float]:
-        try:
-            held = trainer.rehearse(samples)
-        except torch.OutOfMemoryError as error:
-            advice = ADVICE["activations"]
-            raise InputError(f"The largest batch does not fit. To fit, {advice}.") from error
-        if ranks.count() > 1:
-            shares = ", ".join(f"{share:.0%} of the {name}" for name, share in held.items())
-            note(f"Under {job.launch.name}, each of {ranks.count()} processes holds {shares}.")
-            if whole := [name for name in job.launch.sharded if held.get(name) == 1]:
-                raise InputError(
-                    f"{job.launch.name} did not shard the {whole[0]}. Check its config."
-                )
-        return held
 
     def _config(self, job: Job, target: str, state: TrainState) -> DraftConfig:
         if state.draft:

@@ -14,6 +14,7 @@ from blockdraft.data.shards import Sample, Samples
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import Origin, save_draft
 from blockdraft.train import checkpoint
+from blockdraft.train.alarms import Alarms
 from blockdraft.train.checkpoint import TrainState
 from blockdraft.train.optimizer import DECAY_SHARE
 from blockdraft.train.signals import deferred_stop
@@ -38,7 +39,7 @@ class Loop:
     def run(self, budget: Budget, log: Log) -> None:
         """Train until `state.steps`. If that is open, the pace of the first steps settles it."""
         state, begun = self.state, time.monotonic()
-        first, earlier, skipped = state.step, state.seconds, 0
+        first, earlier, skipped, alarms = state.step, state.seconds, 0, Alarms()
         budget = budget.less(earlier)
         if state.step and not ranks.on_main((self.folder / "draft/config.json").exists):
             state.best = None
@@ -55,9 +56,11 @@ class Loop:
                 is_due = state.step == state.steps or state.step % self.checkpoint_every == 0
                 if is_due and (length := self._keep_if_best()) is not None:
                     figures["validation_acceptance_length"] = length
-                if is_due or state.step % log.every == 0:
+                if is_due or state.step % log.every == 0 or "health" in figures:
                     figures["seconds"] = round(state.seconds, 2)
                     self._write(partial(log.write, state.step, figures))
+                for warning in alarms.warnings(figures):
+                    note(f"Warning: at step {state.step}, {warning}")
                 self._check_skipped(skipped, is_last=state.step == state.steps)
                 stopping = ranks.anyone(bool(stops), self.trainer.device)
                 if is_due or settled or stopping:

@@ -10,11 +10,13 @@ from blockdraft import ranks
 from blockdraft.data.batches import Batch
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
+from blockdraft.eval.replay import block_states, kept_guesses
 from blockdraft.inference.rules import leading
 from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DraftConfig
 from blockdraft.model.target import Target, shape_logits
-from blockdraft.model.trace import top_tokens
+from blockdraft.quant.linear import QuantizedLinear
+from blockdraft.quant.storage import as_stored
 from blockdraft.train.loss import TEACHER_TEMPERATURE, distillation_loss, slot_weights
 
 CALIBRATION_SAMPLES = 8
@@ -90,9 +92,7 @@ class Student(nn.Module):
 
     def states(self, batch: Batch) -> Tensor:
         """[batch, anchors, slots, hidden]"""
-        positions = torch.arange(batch.features.shape[1], device=batch.features.device)[None]
-        context = self.draft.context(batch.features * self.feature_scale, positions)
-        return self.draft(self.target.embedding, batch.previous[..., 0], batch.anchors, context)
+        return block_states(self.draft, self.target, batch, batch.features * self.feature_scale)
 
     def forward(self, batch: Batch, validate: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """The weighted sum of losses, and the guesses that each block would keep, [batch, anchors].
@@ -100,18 +100,12 @@ class Student(nn.Module):
         With `validate`, only the latter, and from the whole vocabulary as in decoding.
         """
         with torch.autocast(self.target.device.type, torch.bfloat16, enabled=self.in_bf16):
-            loss, guesses = (None, self._guesses(batch)) if validate else self._loss(batch)
+            if validate:
+                return kept_guesses(self.draft, self.target, batch, self.states(batch))
+            loss, guesses = self._loss(batch)
         right = torch.zeros_like(batch.trained)
         right[batch.trained] = guesses == batch.top_ids[batch.trained][:, 0]
-        return leading(right) if loss is None else (loss, leading(right))
-
-    def _guesses(self, batch: Batch) -> Tensor:
-        dflash2, selector = self.draft.config.dflash2, self.draft.candidate_selector
-        hidden, count = self.states(batch)[batch.trained], dflash2.selector_top_k if dflash2 else 1
-        candidates, logits = top_tokens(self.target, hidden.to(self.target.dtype), count)
-        if selector is not None:
-            logits += selector(hidden, batch.previous[batch.trained], candidates)
-        return candidates.gather(-1, logits.argmax(dim=-1, keepdim=True))[:, 0]
+        return loss, leading(right)
 
     @cached_property
     def _shortlisted(self) -> tuple[Tensor, Tensor]:
@@ -150,6 +144,8 @@ class Student(nn.Module):
             if isinstance(module, FactoredCodebook):
                 weight = tensors.pop(f"{name}.projection.weight")
                 tensors[f"{name}.weight"] = module.multiplied_out(weight)
+            elif isinstance(module, QuantizedLinear) and module.treatment.stored_as_nvfp4:
+                tensors[f"{name}.weight"] = as_stored(tensors[f"{name}.weight"])
         draft = Draft(self.draft.config)
         draft.load_state_dict(tensors)
         return draft

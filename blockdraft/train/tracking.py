@@ -63,6 +63,7 @@ class Log:
         scalars = {key: value for key, value in figures.items() if isinstance(value, int | float)}
         for position, share in enumerate(figures["acceptance_by_position"], 1):
             scalars[f"acceptance_by_position/{position}"] = share
+        scalars |= {f"health/{key}": share for key, share in figures.get("health", {}).items()}
         for tracker in self.trackers:
             tracker.log(scalars, step=step)
 

@@ -12,12 +12,16 @@ from blockdraft import ranks
 from blockdraft.data.batches import Anchored, collate, draw_step, micro_batches
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample, Samples
+from blockdraft.eval.replay import replay
+from blockdraft.files import digest
+from blockdraft.quant.health import Census, quantized_layers, watching
 from blockdraft.train.backends import Backend
 from blockdraft.train.loss import slot_weights
 from blockdraft.train.optimizer import make_optimizers, rate_factor
 from blockdraft.train.sharding import local, whole
 
 CLIP_NORM = 1.0
+CENSUS_EVERY = 25  # steps
 
 
 @dataclass(frozen=True)
@@ -33,20 +37,17 @@ CPU_RECIPE = Recipe(global_batch=8, anchors=16, learning_rate=3e-3, loss_vocabul
 GPU_RECIPE = Recipe(global_batch=32, anchors=128, learning_rate=1e-3, loss_vocabulary=32768, seed=0)
 
 
-def replay(kept: list[int]) -> list[int]:
-    """The tokens that each pass would produce, from the guesses kept at consecutive anchors."""
-    produced: list[int] = []
-    anchor = 0
-    while anchor < len(kept):
-        produced.append(kept[anchor] + 1)
-        anchor += produced[-1]
-    return produced
-
-
 class Trainer:
     def __init__(
-        self, backend: Backend, features: Features, recipe: Recipe, micro_batch: int
+        self,
+        backend: Backend,
+        features: Features,
+        recipe: Recipe,
+        micro_batch: int,
+        unquantized_finish: float = 0.0,
     ) -> None:
+        self.quantized = quantized_layers(backend.student.draft)
+        self.unquantized_finish = unquantized_finish
         self.backend, self.features = backend, features
         self.recipe, self.micro_batch = recipe, micro_batch
         self.student, self.device = backend.student, features.target.device
@@ -81,7 +82,7 @@ class Trainer:
         """A step whose loss or gradient is not finite changes nothing, on any rank."""
         recipe = self.recipe
         drawn = draw_step(samples, recipe.seed, step, recipe.global_batch, recipe.anchors)
-        totals = self.gradients(drawn)
+        totals, health = self._quantized_gradients(drawn, step, steps)
         norm = whole(clip_grad_norm_(self.backend.weights.values(), CLIP_NORM))
         rate = recipe.learning_rate * rate_factor(step, steps)
         is_finite = bool(norm.isfinite() & totals[0].isfinite())
@@ -97,7 +98,24 @@ class Trainer:
             "learning_rate": rate,
             "acceptance_by_position": [count / max(1, blocks) for count in kept],
             "tokens": sum(int(d.anchors[-1]) + 1 for d in drawn if len(d.anchors)),
+            **({"health": health} if health else {}),
         }
+
+    def _quantized_gradients(
+        self, drawn: list[Anchored], step: int, steps: int | None
+    ) -> tuple[Tensor, dict[str, float]]:
+        """`gradients` in the precision of this step, and now and then a census of lost values."""
+        is_on = steps is None or step < steps * (1 - self.unquantized_finish)
+        for layer in self.quantized.values():
+            layer.enabled = is_on
+        if not (is_on and self.quantized):
+            return self.gradients(drawn), {}
+        # Stochastic rounding draws from torch's generator, here and in both libraries.
+        torch.manual_seed(int(digest(self.recipe.seed, step, ranks.rank())[:15], 16))
+        if step % CENSUS_EVERY != 1:  # at step 0, the zero weights leave most gradients zero
+            return self.gradients(drawn), {}
+        with watching(self.quantized, census := Census(self.quantized, self.device)):
+            return self.gradients(drawn), census.shares()
 
     def rehearse(self, samples: Samples) -> dict[str, float]:
         """Run the largest batch that can come, with no update, to run out of memory now if ever.

@@ -85,6 +85,7 @@ def assert_same_training(ours, expected):
     for one, other in zip(*(map(json.loads, each) for each in lines), strict=True):
         for key in ("loss", "gradient_norm", "validation_acceptance_length"):
             assert one.get(key, 0) == pytest.approx(other.get(key, 0), rel=1e-3)
+        assert one.get("health", {}) == pytest.approx(other.get("health", {}), abs=0.01)
 
 
 @pytest.mark.parametrize("backend", SHARDED)
@@ -102,6 +103,16 @@ def test_a_back_end_shards_its_state_and_ends_with_the_weights_of_one_process(
     record = json.loads((tmp_path / "two/run.json").read_text())["train"]
     assert (record["backend"], record["processes"]) == (backend, 2)
     assert [name for name, share in record["held"].items() if share < 0.51] == SHARDED[backend]
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp2", "zero3"])
+def test_a_low_precision_composes_with_a_back_end(backend, cli, prepared, tmp_path):
+    """With one sequence in each pass, both runs quantize the same tensors."""
+    flags = "train", "--data", prepared, "--precision", "fp8-nvfp4", "--emulate", "--steps", 3
+    flags += "--global-batch", 2, "--micro-batch", 1, "--activation-checkpointing", "--out"
+    cli(*flags, tmp_path / "one")
+    launch(backend, *flags, tmp_path / "two")
+    assert_same_training(tmp_path / "two", tmp_path / "one")
 
 
 def test_two_nodes_end_with_the_weights_of_one_process(cli, prepared, tmp_path):

@@ -1,0 +1,46 @@
+"""Greedy acceptance from answers that are already there, with no decoding."""
+
+import torch
+from torch import Tensor
+
+from blockdraft.data.batches import Batch
+from blockdraft.model.draft import Draft
+from blockdraft.model.target import Target
+from blockdraft.model.trace import top_tokens
+
+
+def block_states(draft: Draft, target: Target, batch: Batch, features: Tensor) -> Tensor:
+    """[batch, anchors, slots, hidden]"""
+    positions = torch.arange(features.shape[1], device=features.device)[None]
+    context = draft.context(features, positions)
+    return draft(target.embedding, batch.previous[..., 0], batch.anchors, context)
+
+
+def kept_guesses(draft: Draft, target: Target, batch: Batch, states: Tensor) -> Tensor:
+    """How many guesses each block would keep. [batch, anchors]
+
+    The output head is most of the work, so a slot goes through it only if all before it stand.
+    """
+    dflash2, selector = draft.config.dflash2, draft.candidate_selector
+    kept = torch.zeros_like(batch.anchors)
+    for slot in range(states.shape[2]):
+        standing = (kept == slot) & batch.trained[..., slot]
+        rows = standing.clone()
+        rows[0, 0] = True  # a sharded selector needs a call from every rank
+        hidden, count = states[:, :, slot][rows], dflash2.selector_top_k if dflash2 else 1
+        candidates, logits = top_tokens(target, hidden.to(target.dtype), count)
+        if selector is not None:
+            logits += selector(hidden, batch.previous[..., slot][rows], candidates)
+        guesses = candidates.gather(-1, logits.argmax(dim=-1, keepdim=True))[:, 0]
+        kept[rows] += standing[rows] & (guesses == batch.top_ids[:, :, slot, 0][rows])
+    return kept
+
+
+def replay(kept: list[int]) -> list[int]:
+    """The tokens that each pass would produce, from the guesses kept at consecutive anchors."""
+    produced: list[int] = []
+    anchor = 0
+    while anchor < len(kept):
+        produced.append(kept[anchor] + 1)
+        anchor += produced[-1]
+    return produced

@@ -1,0 +1,94 @@
+"""A draft with FP8 or NVFP4 weights, in the compressed-tensors format. `dflash` reads it back."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from blockdraft.config import Storage
+from blockdraft.errors import InputError
+from blockdraft.files import check_writable, read_json
+from blockdraft.formats import dflash
+from blockdraft.model.checkpoints import WEIGHTS
+from blockdraft.quant.plan import projections
+from blockdraft.quant.storage import fits_nvfp4, pack_fp8, pack_nvfp4, shared_scale
+
+FORMATS = {"fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized"}
+LAYOUTS: dict[Storage, dict[str, Any]] = {
+    "fp8": {"num_bits": 8, "strategy": "channel"},
+    "nvfp4": {
+        "num_bits": 4,
+        "strategy": "tensor_group",
+        "group_size": 16,
+        "scale_dtype": "torch.float8_e4m3fn",
+    },
+}
+
+
+class Sizes(NamedTuple):
+    layers: int
+    packed: int  # bytes of the quantized weights, with their scales
+    in_bf16: int  # bytes of the same weights unquantized
+    file: int
+
+
+def fused_name(name: str) -> str:
+    """Engines join q, k and v into one matrix, and gate and up into another."""
+    return re.sub(r"\b(gate|up)_proj$", "gate_up_proj", re.sub(r"\b[qkv]_proj$", "qkv_proj", name))
+
+
+def pack(weights: dict[str, Tensor], storage: Storage) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name, weight in weights.items():
+        group = [each for other, each in weights.items() if fused_name(other) == fused_name(name)]
+        parts = pack_fp8(weight) if storage == "fp8" else pack_nvfp4(weight, shared_scale(group))
+        tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+    return tensors
+
+
+def quantization_config(storage: Storage, others: list[str]) -> dict[str, Any]:
+    """`others` are the linear layers in bf16. They go by kind, as engines renumber the layers."""
+    weights = {"type": "float", "symmetric": True, "dynamic": False, **LAYOUTS[storage]}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": None}
+    kinds = sorted({name.rpartition(".")[2] for name in (*others, "lm_head")})
+    return {
+        "quant_method": "compressed-tensors",
+        "format": FORMATS[storage],
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group | {"format": FORMATS[storage]}},
+        "ignore": [rf"re:(.*\.)?{kind}$" for kind in kinds],
+    }
+
+
+def check_free(folder: Path, source: str) -> None:
+    """An export replaces an earlier export, and no other model."""
+    check_writable(folder / WEIGHTS, "--out")
+    if (folder / "config.json").exists():
+        stored = read_json(folder / "config.json")
+        is_export = {"quantization_config", "dflash_config"} <= stored.keys()
+        if not is_export or folder.resolve() == Path(source).expanduser().resolve():
+            raise InputError(f"{folder} holds a model that would be lost. Choose another --out.")
+
+
+def export_draft(source: str, storage: Storage, folder: Path) -> Sizes:
+    """The projection of the features stays in bf16: its columns differ in size as they do."""
+    check_free(folder, source)
+    _, origin = dflash.read_config(source)
+    draft = dflash.load_draft(source)
+    if broken := [name for name, w in draft.named_parameters() if not w.isfinite().all()]:
+        raise InputError(f"{broken[0]} of {source} is not finite. Export another draft.")
+    weights: dict[str, Tensor] = {name: m.weight.data for name, m in projections(draft).items()}
+    if storage == "nvfp4":
+        weights = {name: weight for name, weight in weights.items() if fits_nvfp4(weight)}
+    if not weights:
+        raise InputError(f"No layer of {source} has a multiple of 16 inputs. Use --format fp8.")
+    packed = pack(weights, storage)
+    tensors = dflash.stored_tensors(draft.bfloat16())
+    in_bf16 = sum(tensors.pop(f"{name}.weight").nbytes for name in weights)
+    linear = [name for name, module in draft.named_modules() if isinstance(module, nn.Linear)]
+    stated = quantization_config(storage, [name for name in linear if name not in weights])
+    config = dflash.stored_config(draft, origin) | {"quantization_config": stated}
+    dflash.write(folder, tensors | packed, config)
+    size = sum(tensor.nbytes for tensor in packed.values())
+    return Sizes(len(weights), size, in_bf16, (folder / WEIGHTS).stat().st_size)

@@ -1,0 +1,1 @@
+"""FP8, MXFP8 and NVFP4: arithmetic, packing, linear layers."""

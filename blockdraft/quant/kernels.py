@@ -1,0 +1,129 @@
+"""The real kernels of Transformer Engine and torchao, each as a function of inputs and weight.
+
+The libraries' modules are only called, never put into the draft. So the draft keeps ordinary
+weights, which every back end can shard and every checkpoint can hold.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from blockdraft.config import Library
+from blockdraft.errors import InputError, first_line
+from blockdraft.quant.arithmetic import HADAMARD_SIGNS
+from blockdraft.quant.emulation import Format
+
+# Compute capabilities, from and below. Transformer Engine is asked too.
+CAPABILITIES: dict[Library, dict[Format, tuple[float, float]]] = {
+    "transformer-engine": {"fp8": (8.9, 99), "mxfp8": (10, 12), "nvfp4": (10, 99)},
+    "torchao": {"fp8": (8.9, 99), "mxfp8": (10, 11), "nvfp4": (10, 11)},
+}
+
+
+class Matmul(Protocol):
+    @property
+    def multiple(self) -> int:
+        """What every size must be divisible by."""
+
+    def __call__(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """[rows, columns], [outputs, columns] -> [rows, outputs]"""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: Callable[[Tensor, Tensor], Tensor]
+    multiple: int
+
+    def __call__(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return self.function(inputs.bfloat16().contiguous(), weight.bfloat16().contiguous())
+
+
+def with_weight(module: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda inputs, weight: functional_call(module, {"weight": weight}, (inputs,))
+
+
+def from_torchao(format: Format, compiled: bool) -> Kernel:
+    if format == "nvfp4":
+        from torchao.prototype.moe_training.nvfp4_training.nvfp4_linear import nvfp4_linear
+
+        return Kernel(partial(nvfp4_linear, sign_vector=HADAMARD_SIGNS), 128)
+    if format == "mxfp8":
+        from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+
+        return Kernel(with_weight(MXFP8Linear(128, 128, bias=False, device="meta")), 128)
+    from torchao.float8 import convert_to_float8_training
+
+    function = with_weight(convert_to_float8_training(nn.Linear(16, 16, False, device="meta")))
+    # Its casts are plain torch, which costs more than FP8 saves unless they are fused.
+    return Kernel(torch.compile(function, dynamic=True) if compiled else function, 16)
+
+
+def from_transformer_engine(format: Format) -> Kernel:
+    import transformer_engine.pytorch as te
+    from transformer_engine.common import recipe
+
+    is_available, make_recipe, multiple = {
+        "fp8": (te.is_fp8_available, recipe.Float8CurrentScaling, 16),
+        "mxfp8": (te.is_mxfp8_available, recipe.MXFP8BlockScaling, 32),
+        "nvfp4": (te.is_nvfp4_available, recipe.NVFP4BlockScaling, 128),
+    }[format]
+    available, reason = is_available(return_reason=True)
+    if not available:
+        raise RuntimeError(reason)
+    scaling = make_recipe()
+
+    @cache  # these recipes keep no history, so layers of one shape can share a module
+    def module(outputs: int, columns: int, device: torch.device) -> Any:
+        return te.Linear(columns, outputs, bias=False, params_dtype=torch.bfloat16, device=device)
+
+    def function(inputs: Tensor, weight: Tensor) -> Tensor:
+        with te.autocast(enabled=True, recipe=scaling):
+            return with_weight(module(*weight.shape, weight.device))(inputs, weight)
+
+    return Kernel(function, multiple)
+
+
+def capability_of(device: torch.device) -> float:
+    """0 for any device but an NVIDIA GPU."""
+    if device.type != "cuda" or torch.version.hip:
+        return 0
+    return float("{}.{}".format(*torch.cuda.get_device_capability(device)))
+
+
+def pick_library(format: Format, capability: float, asked: Library | None) -> Library:
+    """The first library that has the format for this device, and is installed."""
+    ranges = {name: CAPABILITIES[name][format] for name in ([asked] if asked else CAPABILITIES)}
+    able = [name for name, (least, below) in ranges.items() if least <= capability < below]
+    if not able:
+        least, below = next(iter(ranges.values()))
+        raise InputError(
+            f"This device has no {format} kernels, which need an NVIDIA GPU of compute capability "
+            f"{least}{f' or more, but under {below}' if below < 99 else ' or more'}. "
+            "Add --emulate to run the same arithmetic slowly, or choose another --precision."
+        )
+    for name in able:
+        if find_spec(name.replace("-", "_")):
+            return name
+    raise InputError(
+        f"The {format} kernels need {' or '.join(able)}. Install the extra, as in "
+        f"`pip install '.[{able[-1]}]'`, or add --emulate."
+    )
+
+
+@cache
+def load_kernel(library: Library, format: Format) -> Kernel:
+    try:
+        if library == "torchao":
+            return from_torchao(format, compiled=torch.cuda.is_available())
+        return from_transformer_engine(format)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise InputError(
+            f"{library} cannot run {format}: {first_line(error)}. "
+            "Reinstall it, or choose other --kernels."
+        ) from error

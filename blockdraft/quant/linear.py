@@ -1,0 +1,71 @@
+"""The one layer that knows of low precision."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+from blockdraft.quant.emulation import Emulation, Role
+from blockdraft.quant.kernels import Matmul
+from blockdraft.quant.storage import as_stored
+
+
+@dataclass(frozen=True)
+class Treatment:
+    emulation: Emulation
+    kernel: Matmul | None = None  # without one, the emulation runs
+    stored_as_nvfp4: bool = False  # the forward sees the weights that an export would hold
+    levelled: bool = False  # each row of the input is scaled to one size for the matmul
+
+    def __str__(self) -> str:
+        return self.emulation.format + " on NVFP4 weights" * self.stored_as_nvfp4
+
+
+def padded(matrix: Tensor, multiple: int) -> Tensor:
+    """Zeros change no scale and no product."""
+    rows, columns = (-size % multiple for size in matrix.shape)
+    return pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
+
+
+class QuantizedLinear(nn.Linear):
+    """Shares a linear layer's own weights, which stay in high precision.
+
+    With no gradient, as in validation, it computes as the saved draft will: unquantized.
+    """
+
+    def __init__(self, source: nn.Linear, treatment: Treatment) -> None:
+        super().__init__(source.in_features, source.out_features, device="meta")
+        self.weight, self.bias, self.treatment = source.weight, source.bias, treatment
+        self.enabled = True
+        self.watcher: Callable[[Role, Tensor], None] | None = None  # sees the matmul's operands
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        treatment, weight = self.treatment, self.weight.view_as(self.weight)
+        if treatment.stored_as_nvfp4:  # the gradient passes straight through the rounding
+            weight = as_stored(weight.detach()) + (weight - weight.detach())
+        if not (self.enabled and torch.is_grad_enabled()):
+            return linear(inputs, weight, self.bias)
+        device = inputs.device.type
+        dtype = torch.bfloat16 if torch.is_autocast_enabled(device) else weight.dtype
+        rows = inputs.flatten(0, -2).to(dtype)
+        if treatment.levelled:
+            levels = rows.detach().abs().mean(dim=1, keepdim=True)
+            levels = torch.where(levels > 0, levels, 1)
+            outputs = self._product(rows / levels, weight.to(dtype)) * levels
+        else:
+            outputs = self._product(rows, weight.to(dtype))
+        outputs = outputs.unflatten(0, inputs.shape[:-1]).to(dtype)
+        return outputs if self.bias is None else outputs + self.bias.to(dtype)
+
+    def _product(self, rows: Tensor, weight: Tensor) -> Tensor:
+        matmul = self.treatment.kernel or self.treatment.emulation
+        operands = padded(rows, matmul.multiple), padded(weight, matmul.multiple)
+        outputs = matmul(*operands)
+        if self.watcher is not None:
+            self.watcher("input", operands[0].detach())
+            self.watcher("weight", operands[1].detach())
+            outputs.register_hook(partial(self.watcher, "gradient"))
+        return outputs[: len(rows), : self.out_features]

@@ -1,0 +1,55 @@
+"""Real low-precision kernels against the emulation. Each skips where it cannot run."""
+
+import pytest
+import torch
+from accelerate import Accelerator
+
+from blockdraft.config import QuantSettings
+from blockdraft.errors import InputError
+from blockdraft.quant.emulation import Emulation
+from blockdraft.quant.health import disagreement
+from blockdraft.quant.kernels import capability_of, load_kernel, pick_library
+from blockdraft.quant.linear import Treatment
+from blockdraft.quant.plan import QuantPlan
+from blockdraft.train.backends import Backend
+from blockdraft.train.launch import Launch
+from blockdraft.train.trainer import Recipe, Trainer
+from tests import tiny
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.parametrize("library", ["torchao", "transformer-engine"]),
+    pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4"]),
+]
+
+
+@pytest.fixture
+def kernel(library, format):
+    try:
+        pick_library(format, capability_of(torch.device("cuda")), library)
+    except InputError as error:
+        pytest.skip(str(error))
+    return load_kernel(library, format)
+
+
+def test_a_kernel_gives_the_products_of_the_emulation(kernel, format):
+    torch.manual_seed(0)
+    for rows, columns, outputs in ((128, 640, 256), (2048, 12288, 4096)):
+        shapes = (rows, columns), (outputs, columns), (rows, outputs)
+        operands = [torch.randn(shape, device="cuda") for shape in shapes]
+        operands[0] *= torch.randn(columns, device="cuda").exp()
+        assert disagreement(Treatment(Emulation(format), kernel), *operands) < 1
+
+
+def test_a_draft_of_odd_sizes_trains_as_under_emulation(kernel, library, format, tmp_path):
+    target = tiny.target(tiny.model(hidden_size=72, head_dim=32).to("cuda", torch.bfloat16))
+    samples, losses = [tiny.sample(5, 30 + n, n) for n in range(4)], []
+    for settings in (QuantSettings(kernels=library), QuantSettings(emulate=True)):
+        student = tiny.student(target)
+        QuantPlan.of(student.draft, format, settings, target.device).apply(student.draft)
+        student.draft.recompute = True
+        features, recipe = tiny.features(student, tmp_path), Recipe(4, 7, 0.01, tiny.VOCABULARY, 0)
+        trainer = Trainer(Backend(student, Accelerator(), Launch()), features, recipe, 2)
+        losses.append([trainer.step(samples, step, 30)["loss"] for step in range(30)])
+    assert losses[0][-1] < 0.9 * losses[0][0]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)

@@ -1,0 +1,200 @@
+"""The real-kernel paths, as far as a CPU can follow them."""
+
+import ast
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.nn.functional import linear
+from torchao.prototype.moe_training import mxfp8_linear
+from torchao.prototype.moe_training.nvfp4_training import nvfp4_linear
+from torchao.quantization.quantize_.common.kernel_preference import KernelPreference
+
+from blockdraft.errors import InputError
+from blockdraft.quant import kernels
+from blockdraft.quant.emulation import Emulation
+from blockdraft.quant.health import disagreement, products
+from blockdraft.quant.kernels import Kernel, from_torchao, from_transformer_engine, pick_library
+from blockdraft.quant.linear import QuantizedLinear, Treatment
+
+FORMATS = "fp8", "mxfp8", "nvfp4"
+ENGINE_SOURCE = Path(sys.prefix, "reference", "transformer_engine")  # install.sh puts it there
+
+
+def operands():
+    torch.manual_seed(0)
+    inputs = torch.randn(128, 256) * torch.randn(256).exp()
+    return [each.bfloat16() for each in (inputs, torch.randn(384, 256), torch.randn(128, 384))]
+
+
+def assert_runs_on_odd_shapes(format, kernel):
+    with FakeTensorMode():
+        layer = QuantizedLinear(nn.Linear(72, 40), Treatment(Emulation(format), kernel))
+        inputs = torch.zeros(3, 7, 72, requires_grad=True)
+        outputs = layer(inputs)
+        outputs.sum().backward()
+    found = [(each.shape, each.dtype) for each in (outputs, inputs.grad, layer.weight.grad)]
+    assert found == [(shape, torch.float32) for shape in ((3, 7, 40), (3, 7, 72), (40, 72))]
+
+
+def emulated_by_torchao():
+    options = {"bias": False, "device": "meta", "kernel_preference": KernelPreference.EMULATED}
+    return Kernel(kernels.with_weight(mxfp8_linear.MXFP8Linear(128, 128, **options)), 128)
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
+def test_the_emulation_gives_the_three_products_of_torchao(format):
+    """For fp8 this is the real path, on torch's CPU form of the scaled matmul."""
+    kernel = from_torchao("fp8", compiled=False) if format == "fp8" else emulated_by_torchao()
+    both = (products(each, *operands()) for each in (Emulation(format), kernel))
+    for ours, theirs, exact in zip(*both, products(linear, *operands()), strict=True):
+        assert torch.dist(ours, theirs) < 0.15 * torch.dist(ours, exact)
+    assert disagreement(Treatment(Emulation(format), kernel), *operands()) < 1
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_comparison_tells_a_wrong_kernel_from_a_right_one(format):
+    def off_in_backward(inputs, weight):
+        return Emulation(format)(inputs, 2 * weight - weight.detach())
+
+    def found(function):
+        return disagreement(Treatment(Emulation(format), Kernel(function, 32)), *operands())
+
+    assert found(Emulation(format)) < 0.8
+    assert found(linear) > 1
+    assert found(off_in_backward) > 1
+    assert found(lambda x, w: Emulation(format)(x, w) * torch.nan) > 1
+
+
+def test_the_fp8_kernel_traces_into_one_graph_for_any_count_of_rows():
+    graphs, function = [], from_torchao("fp8", compiled=False).function
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+    inputs, weight, gradient = operands()
+    for rows in (32, 48, 128):
+        found = [products(f, inputs[:rows], weight, gradient[:rows]) for f in (compiled, function)]
+        torch.testing.assert_close(*found)
+    assert len(graphs) == 1
+    assert_runs_on_odd_shapes("fp8", from_torchao("fp8", compiled=False))
+
+
+def test_the_mxfp8_kernel_of_torchao_gets_the_shapes_and_dtypes_that_it_needs(monkeypatch):
+    """Its casts need Triton, so its own emulation takes their place."""
+    real, seen = mxfp8_linear._to_mxfp8_then_scaled_mm, []
+
+    def without_triton(inputs, weight, kernel_preference, **options):
+        seen.append((inputs.shape, weight.shape, inputs.dtype, weight.dtype, kernel_preference))
+        return real(inputs, weight, KernelPreference.EMULATED, **options)
+
+    monkeypatch.setattr(mxfp8_linear, "_to_mxfp8_then_scaled_mm", without_triton)
+    assert_runs_on_odd_shapes("mxfp8", from_torchao("mxfp8", compiled=False))
+    assert seen == [((128, 128), (128, 128), torch.bfloat16, torch.bfloat16, KernelPreference.AUTO)]
+
+
+def test_the_nvfp4_kernel_of_torchao_accepts_our_call_up_to_its_first_triton_launch(monkeypatch):
+    class Launched(Exception):
+        pass
+
+    def launch(inputs, sign_vector):
+        raise Launched(tuple(inputs.shape), inputs.dtype, len(sign_vector))
+
+    monkeypatch.setattr(nvfp4_linear, "triton_rht_amax", launch)
+    kernel = from_torchao("nvfp4", compiled=False)
+    with pytest.raises(Launched) as caught:
+        assert_runs_on_odd_shapes("nvfp4", kernel)
+    assert caught.value.args == ((128, 128), torch.bfloat16, 16)
+    with pytest.raises(ValueError, match="divisible by 128"):
+        assert_runs_on_odd_shapes("nvfp4", Kernel(kernel.function, 64))
+
+
+def definition(file, *names):
+    node = ast.parse((ENGINE_SOURCE / file).read_text())
+    for name in names:
+        node = next(each for each in node.body if getattr(each, "name", None) == name)
+    return node
+
+
+def signature(file, *names):
+    """A function that does nothing, with the parameters of one in Transformer Engine's source."""
+    parameters = definition(file, *names).args
+    for parameter in (*parameters.args, *parameters.kwonlyargs):
+        parameter.annotation = None
+    parameters.defaults = [ast.Constant(None) for _ in parameters.defaults]
+    return eval(f"lambda {ast.unparse(parameters)}: None")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_call_to_transformer_engine_fits_its_source(format, monkeypatch):
+    seen = {}
+
+    class Linear(nn.Linear):
+        def __init__(self, *arguments, **options):
+            signature("pytorch/module/linear.py", "Linear", "__init__")(self, *arguments, **options)
+            super().__init__(
+                *arguments, options["bias"], options["device"], options["params_dtype"]
+            )
+            seen["weight"] = self.weight.shape
+
+        def forward(self, *arguments):
+            signature("pytorch/module/linear.py", "Linear", "forward")(self, *arguments)
+            assert (self.weight.shape, self.weight.dtype) == (seen["weight"], arguments[0].dtype)
+            seen["sizes"] = *arguments[0].shape, *self.weight.shape
+            return super().forward(*arguments)
+
+    def autocast(**options):
+        signature("pytorch/quantization.py", "autocast", "__init__")(None, **options)
+        seen["recipe"] = options["recipe"]
+        return nullcontext()
+
+    def availability(name):
+        return lambda **options: signature("pytorch/quantization.py", name)(**options) or (1, "")
+
+    checks = {name: availability(name) for name in (f"is_{each}_available" for each in FORMATS)}
+    te = SimpleNamespace(Linear=Linear, autocast=autocast, **checks)
+    exported = [name.name for node in definition("pytorch/__init__.py").body
+                if isinstance(node, ast.ImportFrom) for name in node.names]  # fmt: skip
+    assert set(vars(te)) <= set(exported)
+    recipes = [n for n in definition("common/recipe/__init__.py").body if type(n) is ast.ClassDef]
+    recipe = SimpleNamespace(**{node.name: lambda node=node: node for node in recipes})
+    monkeypatch.setitem(sys.modules, "transformer_engine", SimpleNamespace(pytorch=te))
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", te)
+    monkeypatch.setitem(sys.modules, "transformer_engine.common", SimpleNamespace(recipe=recipe))
+
+    assert_runs_on_odd_shapes(format, from_transformer_engine(format))
+    assert all(field.value for field in seen["recipe"].body if isinstance(field, ast.AnnAssign))
+    assert seen["recipe"].name.lower().startswith(format.replace("fp8", "float8", format == "fp8"))
+    alignment = definition("pytorch/quantization.py", "get_align_size_for_quantization")
+    scope = {"Recipe": None}
+    exec(ast.unparse(alignment), scope)
+    kinds = {name: lambda name=name: name == format for name in ("custom", *FORMATS)}
+    multiple = scope[alignment.name](SimpleNamespace(**kinds))
+    assert all(size % multiple == 0 for size in seen["sizes"])
+
+
+@pytest.mark.parametrize(
+    ("format", "capability", "asked", "expected"),
+    [
+        ("fp8", 9.0, None, "torchao"),
+        ("nvfp4", 10.3, None, "torchao"),
+        ("fp8", 8.6, None, "8.9 or more. Add --emulate"),
+        ("nvfp4", 9.0, None, "10 or more. Add --emulate"),
+        ("mxfp8", 12.0, None, "but under 12"),
+        ("nvfp4", 12.0, None, "need transformer-engine"),
+        ("fp8", 9.0, "transformer-engine", "need transformer-engine"),
+    ],
+)
+def test_a_device_gets_a_library_that_fits_it_or_a_refusal(format, capability, asked, expected):
+    if expected == "torchao":
+        assert pick_library(format, capability, asked) == expected
+    else:
+        with pytest.raises(InputError, match=expected):
+            pick_library(format, capability, asked)

@@ -1,0 +1,77 @@
+"""Each low precision against bf16 on one GPU, for a target of Qwen3-8B's shape.
+
+The draft's step has its features at hand. The whole step also runs the target, which stays in bf16.
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import median
+
+import torch
+from throughput import QWEN3_4B, TINY, WARM_STEPS, random_target, random_trainer, seconds
+from torch import Tensor
+
+from blockdraft.config import LOW_PRECISIONS, Precision, QuantSettings
+from blockdraft.data.shards import Sample
+from blockdraft.errors import InputError
+from blockdraft.model.loading import default_device
+from blockdraft.model.target import Target
+from blockdraft.model.trace import Trace
+from blockdraft.train.trainer import GPU_RECIPE
+
+QWEN3_8B = QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288}
+
+
+def step_seconds(
+    target: Target, precision: Precision, settings: QuantSettings, options: argparse.Namespace
+) -> dict[str, float]:
+    recipe = replace(GPU_RECIPE, global_batch=2, anchors=4) if options.tiny else GPU_RECIPE
+    trainer, samples = random_trainer(target, recipe, options.length, 4, precision, settings)
+    live, waits = trainer.features.get, list[float]()
+
+    def timed(wanted: Sequence[tuple[Sample, Tensor]]) -> list[Trace]:
+        traces: list[Trace] = []
+        waits.append(seconds(lambda: traces.extend(live(wanted))))
+        return traces
+
+    trainer.features.get = timed  # type: ignore[method-assign]
+    draft, whole = [], []
+    for step in range(WARM_STEPS + options.steps):
+        waits.clear()
+        whole.append(seconds(partial(trainer.step, samples, step, None)))
+        draft.append(whole[-1] - sum(waits))
+    if trainer.step(samples, len(whole), None)["loss"] is None:
+        raise SystemExit(f"A step in {precision} was not finite, so the timing is void.")
+    return {"draft_step": median(draft[WARM_STEPS:]), "whole_step": median(whole[WARM_STEPS:])}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--length", type=int, default=1024, help="half prompt, half answer")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--kernels", choices=["transformer-engine", "torchao"])
+    parser.add_argument("--tiny", action="store_true", help="only check that this script runs")
+    options, device = parser.parse_args(), default_device()
+    if device.type != "cuda" and not options.tiny:
+        print("Skipped: this benchmark needs a GPU.")
+        return
+
+    target, _ = random_target(TINY if options.tiny else QWEN3_8B)
+    settings = QuantSettings(emulate=options.tiny, kernels=options.kernels)
+    base = step_seconds(target, "auto", QuantSettings(), options)
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+    results: dict[str, object] = {"device": name, "bf16_seconds": base}
+    for precision in LOW_PRECISIONS:
+        try:
+            found = step_seconds(target, precision, settings, options)
+            results[precision] = {f"{key}_speedup": base[key] / found[key] for key in base}
+        except InputError as error:
+            results[precision] = {"skipped": str(error)}
+    print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
