@@ -86,13 +86,13 @@ def train(
     backend = Backend(student, Accelerator(cpu=target.device.type == "cpu"), Launch())
     trainer = Trainer(backend, features, recipe, 4, variant.finish)
     figures = [trainer.step(samples, step, steps) for step in range(steps)]
-    losses = torch.tensor([each["loss"] for each in figures]).split(CURVE_STEPS)
+    losses = torch.tensor([each["loss"] or torch.nan for each in figures]).split(CURVE_STEPS)
     health = [item for each in figures for item in each.get("health", {}).items()]
     return student, {
         "quantized_share": round(plan.share(student.draft), 3),
         "most_saturated": max((v for key, v in health if key.endswith("saturated")), default=0),
         "most_flushed": max((v for key, v in health if key.endswith("flushed")), default=0),
-        "loss": [round(float(part.mean()), 3) for part in losses],
+        "loss": [round(float(part.nanmean()), 3) for part in losses],
     }
 
 

@@ -15,6 +15,7 @@ from blockdraft.quant.plan import projections
 from blockdraft.quant.storage import fits_nvfp4, pack_fp8, pack_nvfp4, shared_scale
 
 FORMATS = {"fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized"}
+MARK = {"exported_by": "blockdraft"}
 LAYOUTS: dict[Storage, dict[str, Any]] = {
     "fp8": {"num_bits": 8, "strategy": "channel"},
     "nvfp4": {
@@ -64,9 +65,9 @@ def quantization_config(storage: Storage, others: list[str]) -> dict[str, Any]:
 def check_free(folder: Path, source: str) -> None:
     """An export replaces an earlier export, and no other model."""
     check_writable(folder / WEIGHTS, "--out")
-    if (folder / "config.json").exists():
-        stored = read_json(folder / "config.json")
-        is_export = {"quantization_config", "dflash_config"} <= stored.keys()
+    config = folder / "config.json"
+    if config.exists() or any(folder.glob("*.safetensors")):
+        is_export = config.exists() and MARK.items() <= read_json(config).items()
         if not is_export or folder.resolve() == Path(source).expanduser().resolve():
             raise InputError(f"{folder} holds a model that would be lost. Choose another --out.")
 
@@ -88,7 +89,7 @@ def export_draft(source: str, storage: Storage, folder: Path) -> Sizes:
     in_bf16 = sum(tensors.pop(f"{name}.weight").nbytes for name in weights)
     linear = [name for name, module in draft.named_modules() if isinstance(module, nn.Linear)]
     stated = quantization_config(storage, [name for name in linear if name not in weights])
-    config = dflash.stored_config(draft, origin) | {"quantization_config": stated}
+    config = dflash.stored_config(draft, origin) | {"quantization_config": stated} | MARK
     dflash.write(folder, tensors | packed, config)
     size = sum(tensor.nbytes for tensor in packed.values())
     return Sizes(len(weights), size, in_bf16, (folder / WEIGHTS).stat().st_size)

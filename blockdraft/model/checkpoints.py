@@ -4,6 +4,7 @@ transformers does not read ModelOpt's checkpoints, and needs other packages or a
 The layouts differ in little but names, so one reader widens them all.
 """
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -34,39 +35,52 @@ def read_tensors(location: str) -> dict[str, Tensor]:
     return tensors
 
 
-def stated_weights(config: Any) -> list[dict[str, Any]]:
-    """How each group of a compressed-tensors config stores its weights."""
-    groups = getattr(config, "quantization_config", {}).get("config_groups") or {}
-    return [group["weights"] for group in groups.values() if group.get("weights")]
+def holders(config: Any) -> list[tuple[Any, str]]:
+    """Where a config states its quantization: at the top or in its text model, by either name."""
+    places = product(
+        (config, config.get_text_config()), ("quantization_config", "compression_config")
+    )
+    return [(holder, key) for holder, key in places if getattr(holder, key, None)]
 
 
-def is_quantized(location: str, config: Any) -> bool:
-    """In a float format. Any other method is transformers' to load or refuse."""
-    stated = getattr(config, "quantization_config", None)
-    if not stated:
-        return find(location, MODELOPT_CONFIG) is not None
-    if stated.get("quant_method") != "compressed-tensors":
-        return stated.get("quant_method", "modelopt") in ("fp8", "modelopt")
-    kinds = {(weights.get("type"), weights.get("num_bits")) for weights in stated_weights(config)}
+def stated_weights(stated: dict[str, Any]) -> list[dict[str, Any]]:
+    """How each group of a compressed-tensors config stores its weights, unless by a preset."""
+    groups = (stated.get("config_groups") or {}).values()
+    return [each["weights"] for each in groups if isinstance(each, dict) and each.get("weights")]
+
+
+def float_quantization(location: str, config: Any) -> dict[str, Any] | None:
+    """What the config states, for FP8 or NVFP4. Other methods are left to transformers."""
+    stated = next((getattr(*place) for place in holders(config)), None)
+    if stated is None:
+        return {} if find(location, MODELOPT_CONFIG) else None
+    if "config_groups" not in stated or stated.get("quant_method") == "modelopt":
+        return stated if stated.get("quant_method", "modelopt") in ("fp8", "modelopt") else None
+    kinds = {(weights.get("type"), weights.get("num_bits")) for weights in stated_weights(stated)}
     is_float = bool(kinds) and kinds <= {("float", 8), ("float", 4)}
-    return is_float and not stated.get("transform_config")
+    return stated if is_float and not stated.get("transform_config") else None
 
 
-def load_dequantized(location: str, config: Any, dtype: torch.dtype | str) -> tuple[Any, Any]:
+def load_dequantized(
+    location: str, config: Any, stated: dict[str, Any], dtype: torch.dtype | str
+) -> tuple[Any, Any]:
     """The model with ordinary weights, and transformers' report on the loading."""
-    config.quantization_config = getattr(config, "quantization_config", None) or {}
-    blocks = [weights.get("block_structure") for weights in stated_weights(config)]
-    block = next(filter(None, blocks), config.quantization_config.get("weight_block_size"))
-    del config.quantization_config
+    blocks = [weights.get("block_structure") for weights in stated_weights(stated)]
+    block = next(filter(None, blocks), stated.get("weight_block_size"))
+    for holder, key in holders(config):
+        vars(holder).pop(key, None)
     # Through bf16 whatever the dtype, so that the target has one identity in every precision.
     tensors = dequantized(read_tensors(location), torch.bfloat16, block)
     if unread := [name for name in tensors if "pre_quant_scale" in name or "zero_point" in name]:
         raise ValueError(f"{unread[0]} belongs to a kind of quantization that is not supported")
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(config)
+    options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = type(empty).from_pretrained(
-        None, config=empty.config, state_dict=tensors, dtype=dtype, output_loading_info=True
+        None, config=empty.config, state_dict=tensors, **options
     )
+    if report["mismatched_keys"]:
+        raise ValueError(f"{min(report['mismatched_keys'])[0]} has another shape than its config's")
     if find(location, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(location)
     return model, report

@@ -104,12 +104,12 @@ def load_tokenizer(name: str) -> Any:
 
 
 def load_model(name: str, dtype: torch.dtype | str) -> Any:
-    """On the CPU. In its stored dtype, which "auto" picks, weights are only mapped."""
-    location = locate(name, "--target")
+    """On the CPU. With the dtype "auto", unquantized weights are only mapped."""
+    location, config = locate(name, "--target"), load_config(name)
     with explained(name, "--target"):
-        if checkpoints.is_quantized(location, config := load_config(name)):
+        if (stated := checkpoints.float_quantization(location, config)) is not None:
             note(f"The quantized weights of {name} are widened, and its activations stay whole.")
-            model, report = checkpoints.load_dequantized(location, config, dtype)
+            model, report = checkpoints.load_dequantized(location, config, stated, dtype)
         else:
             model, report = AutoModelForCausalLM.from_pretrained(
                 location,
@@ -122,6 +122,11 @@ def load_model(name: str, dtype: torch.dtype | str) -> Any:
         raise InputError(
             f"{name} lacks the weight {min(report['missing_keys'])}, which would be left random. "
             "Give --target a whole causal language model."
+        )
+    if scales := [key for key in report["unexpected_keys"] if "weight_scale" in key]:
+        raise InputError(
+            f"{name} holds {min(scales)}, but its config.json does not say how it is quantized. "
+            "Restore its quantization_config."
         )
     return model
 

@@ -8,8 +8,8 @@ from torch import Tensor
 FP32_EXPONENT_BITS = 0x7F800000
 MXFP8_BLOCK = 32
 NVFP4_BLOCK = 16
-# One random draw serves every layer and step (arXiv 2509.25149).
-HADAMARD_SIGNS = (1, -1, -1, 1, 1, 1, -1, 1, -1, -1, 1, -1, 1, 1, 1, -1)
+# One random draw serves every layer and step. This one is fixed in Transformer Engine's kernels.
+HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
 
 
 class Element(NamedTuple):

@@ -6,13 +6,14 @@ weights, which every back end can shard and every checkpoint can hold.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.functional import pad
 
 from blockdraft.config import Library
 from blockdraft.errors import InputError, first_line
@@ -52,7 +53,13 @@ def from_torchao(format: Format, compiled: bool) -> Kernel:
     if format == "nvfp4":
         from torchao.prototype.moe_training.nvfp4_training.nvfp4_linear import nvfp4_linear
 
-        return Kernel(partial(nvfp4_linear, sign_vector=HADAMARD_SIGNS), 128)
+        def bucketed(inputs: Tensor, weight: Tensor) -> Tensor:
+            """Its kernels are tuned anew for each count of rows, so there are two to an octave."""
+            rows = len(inputs)
+            inputs = pad(inputs, (0, 0, 0, -rows % max(128, 2 ** (rows.bit_length() - 2))))
+            return nvfp4_linear(inputs, weight, sign_vector=HADAMARD_SIGNS)[:rows]
+
+        return Kernel(bucketed, 128)
     if format == "mxfp8":
         from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
 
@@ -117,13 +124,18 @@ def pick_library(format: Format, capability: float, asked: Library | None) -> Li
 
 
 @cache
-def load_kernel(library: Library, format: Format) -> Kernel:
+def load_kernel(library: Library, format: Format, device: torch.device) -> Kernel:
+    """Launched once, so that a broken build is refused before any long work."""
     try:
         if library == "torchao":
-            return from_torchao(format, compiled=torch.cuda.is_available())
-        return from_transformer_engine(format)
-    except (ImportError, OSError, RuntimeError) as error:
+            kernel = from_torchao(format, compiled=device.type == "cuda")
+        else:
+            kernel = from_transformer_engine(format)
+        inputs, weight = torch.ones(256, 384, device=device), torch.ones(128, 384, device=device)
+        kernel(inputs.requires_grad_(), weight.requires_grad_()).sum().backward()
+    except Exception as error:  # compilers and kernels raise errors of every class
         raise InputError(
             f"{library} cannot run {format}: {first_line(error)}. "
             "Reinstall it, or choose other --kernels."
         ) from error
+    return kernel

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,12 @@ def padded(matrix: Tensor, multiple: int) -> Tensor:
     return pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
 
 
+@cache
+def rounding(on_gpu: bool) -> Callable[[Tensor], Tensor]:
+    """Unfused, its many passes over a weight would cost a GPU more than the matmul."""
+    return torch.compile(as_stored) if on_gpu else as_stored
+
+
 class QuantizedLinear(nn.Linear):
     """Shares a linear layer's own weights, which stay in high precision.
 
@@ -45,7 +51,7 @@ class QuantizedLinear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         treatment, weight = self.treatment, self.weight.view_as(self.weight)
         if treatment.stored_as_nvfp4:  # the gradient passes straight through the rounding
-            weight = as_stored(weight.detach()) + (weight - weight.detach())
+            weight = rounding(weight.is_cuda)(weight.detach()) + (weight - weight.detach())
         if not (self.enabled and torch.is_grad_enabled()):
             return linear(inputs, weight, self.bias)
         device = inputs.device.type

@@ -52,7 +52,7 @@ class QuantPlan:
             library = pick_library(inner, capability_of(device), settings.kernels)
 
         def treatment(format: Format, **options: bool) -> Treatment:
-            kernel = load_kernel(library, format) if library else None
+            kernel = load_kernel(library, format, device) if library else None
             return Treatment(Emulation(format), kernel, **options)
 
         # A few tokens' features are hundreds of times larger than the others'.

@@ -70,7 +70,7 @@ def unpack(parts: Mapping[str, Tensor], block: Sequence[int] | None) -> Tensor:
             scales = scales / parts["weight_global_scale"]
     elif not stored.is_floating_point() or stored.ndim != 2:
         raise ValueError(f"it is {stored.dtype} of shape {list(stored.shape)}")
-    scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
+    scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
     for axis, size in enumerate(stored.shape):
         if (count := scales.shape[axis]) not in (1, size):
             repeats = block[axis] if block and size % block[axis] else size // count
@@ -94,7 +94,9 @@ def dequantized(
             except (KeyError, ValueError, RuntimeError) as error:
                 raise ValueError(f"{prefix}weight is not whole FP8 or NVFP4 ({error})") from error
         elif any(part.dtype == torch.float8_e4m3fn for part in parts.values()):
-            raise ValueError(f"the FP8 weights of {prefix.rstrip('.')} have no weight_scale")
+            raise ValueError(
+                f"{prefix.rstrip('.')} lacks its scales, or holds experts in one tensor"
+            )
         spent = {"weight_packed", *SCALES, *ACTIVATION_SCALES}
         dense |= {prefix + name: part for name, part in parts.items() if name not in spent}
     return dense

@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from blockdraft.config import QuantSettings
 from blockdraft.errors import InputError
 from blockdraft.quant.emulation import Emulation
-from blockdraft.quant.health import disagreement
+from blockdraft.quant.health import disagreement, products
 from blockdraft.quant.kernels import capability_of, load_kernel, pick_library
 from blockdraft.quant.linear import Treatment
 from blockdraft.quant.plan import QuantPlan
@@ -18,9 +18,13 @@ from tests import tiny
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.parametrize("library", ["torchao", "transformer-engine"]),
     pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4"]),
 ]
+
+
+@pytest.fixture(params=["torchao", "transformer-engine"])
+def library(request):
+    return request.param
 
 
 @pytest.fixture
@@ -29,7 +33,16 @@ def kernel(library, format):
         pick_library(format, capability_of(torch.device("cuda")), library)
     except InputError as error:
         pytest.skip(str(error))
-    return load_kernel(library, format)
+    return load_kernel(library, format, torch.device("cuda"))
+
+
+def test_the_emulation_gives_the_products_that_it_gives_on_a_cpu(format):
+    torch.manual_seed(0)
+    emulation, operands = Emulation(format, stochastic=False), torch.randn(3, 128, 128)
+    found = [products(emulation, *operands.to(device)) for device in ("cpu", "cuda")]
+    assert all(
+        torch.dist(cpu, gpu.cpu()) < 0.01 * cpu.norm() for cpu, gpu in zip(*found, strict=True)
+    )
 
 
 def test_a_kernel_gives_the_products_of_the_emulation(kernel, format):

@@ -93,6 +93,19 @@ def test_a_modelopt_target_loads(stated, tmp_path):
         load_model(str(tmp_path), torch.float32)
 
 
+def test_a_config_under_the_older_name_is_read_and_a_missing_one_refused(tmp_path):
+    expected, path = publish(tmp_path, "FP8_DYNAMIC"), tmp_path / "config.json"
+    path.write_text(path.read_text().replace("quantization_config", "compression_config"))
+    assert_loads_as(tmp_path, expected)
+    path.write_text(path.read_text().replace('"intermediate_size": 64', '"intermediate_size": 8'))
+    with pytest.raises(InputError, match="another shape"):
+        load_model(str(tmp_path), torch.float32)
+    publish(tmp_path, "FP8_DYNAMIC")
+    restate(tmp_path, None, lambda *each: each)
+    with pytest.raises(InputError, match="does not say how it is quantized"):
+        load_model(str(tmp_path), torch.float32)
+
+
 def test_the_experts_of_a_quantized_mixture_are_joined(tmp_path):
     source = tiny.model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
     source.save_pretrained(tmp_path)

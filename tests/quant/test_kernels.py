@@ -112,8 +112,15 @@ def test_the_nvfp4_kernel_of_torchao_accepts_our_call_up_to_its_first_triton_lau
     with pytest.raises(Launched) as caught:
         assert_runs_on_odd_shapes("nvfp4", kernel)
     assert caught.value.args == ((128, 128), torch.bfloat16, 16)
+    with pytest.raises(Launched, match="1536"):
+        kernel(torch.zeros(1152, 128), torch.zeros(128, 128))
     with pytest.raises(ValueError, match="divisible by 128"):
         assert_runs_on_odd_shapes("nvfp4", Kernel(kernel.function, 64))
+
+
+def test_a_kernel_that_cannot_launch_is_refused_as_it_loads():
+    with pytest.raises(InputError, match=r"torchao cannot run nvfp4: .*triton"):
+        kernels.load_kernel("torchao", "nvfp4", torch.device("cpu"))
 
 
 def definition(file, *names):
