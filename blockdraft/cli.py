@@ -41,9 +41,13 @@ COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
             config.DeviceSettings,
             config.ColumnSettings,
             config.Sampling,
+            config.Speculation,
         ),
     ),
-    "generate": ("stream one answer", (config.GenerateSettings, *MODEL, config.Sampling)),
+    "generate": (
+        "stream one answer",
+        (config.GenerateSettings, *MODEL, config.Sampling, config.Speculation),
+    ),
     "export": ("write a draft with quantized weights", (config.ExportSettings,)),
 }
 POSITIONAL = ("prompt", "source")

@@ -27,6 +27,7 @@ from blockdraft.config import (
     QuantSettings,
     RunSettings,
     Sampling,
+    Speculation,
     TargetSettings,
     TrackSettings,
     TrainSettings,
@@ -40,8 +41,9 @@ from blockdraft.eval.table import print_table
 from blockdraft.files import check_writable, write_json
 from blockdraft.formats.compressed import export_draft
 from blockdraft.formats.dflash import read_config
-from blockdraft.inference.loop import Answer, Request
+from blockdraft.inference.loop import Request
 from blockdraft.inference.pair import Pair
+from blockdraft.inference.text import Stops
 from blockdraft.model.chat import Chat, Refused, read_template
 from blockdraft.model.loading import load_tokenizer
 from blockdraft.pipeline import evaluate as evaluation
@@ -93,6 +95,7 @@ def load_pair(options: Options, draft: str | None, sharded: bool = False) -> Pai
         prompts.chat_template,
         prompts.template_kwargs,
         sharded,
+        options[Speculation].generic,
     )
 
 
@@ -162,8 +165,10 @@ def measure_draft(options: Options) -> dict[str, Any]:
     for name, conversations in files.items():
         domains[name] = evaluation.first_turns(conversations, pair.chat, limit, settings.limit)
     sampling, tokens = options[Sampling], prompts.max_new_tokens or DEFAULT_NEW_TOKENS
-    stage = evaluation.EvalStage(sampling, tokens, limit, settings.timed)
-    return stage.run(pair.decoder(sampling), domains, Budget(None))
+    stage = evaluation.EvalStage(
+        sampling, tokens, limit, settings.timed, options[Speculation].tree_nodes
+    )
+    return stage.run(pair.decoder(sampling, chain=True), domains, Budget(None))
 
 
 def generate(options: Options, started: float) -> None:
@@ -172,17 +177,9 @@ def generate(options: Options, started: float) -> None:
         options[Sampling],
         options[PromptSettings],
     )
-    pair, shown = load_pair(options, settings.draft), 0
-
-    def stream(answer: Answer) -> None:
-        nonlocal shown
-        text = pair.chat.text(answer.tokens)
-        if not answer.done:  # the last character may wait for its other bytes
-            text = text.rstrip("\ufffd")
-        new = text[shown:]
-        print(printable(new) if sys.stdout.isatty() else new, end="", flush=True)
-        shown += len(new)
-
+    pair = load_pair(options, settings.draft)
+    decoder = pair.decoder(sampling, options[Speculation].tree_nodes, settings.chain)
+    stops = Stops(pair.chat, settings.stop or [])
     try:
         ids = pair.encode(settings.prompt)
     except Refused as error:
@@ -193,7 +190,8 @@ def generate(options: Options, started: float) -> None:
         if tokens < 1:
             raise InputError(f"The prompt has {len(ids)} tokens. Raise --max-length above that.")
     seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-    pair.decoder(sampling, stream).answers([Request(ids, tokens, seed)])
+    for piece in stops.stream(decoder.updates([Request(ids, tokens, seed, stops)])):
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print()
 
 

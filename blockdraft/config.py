@@ -118,11 +118,27 @@ class Sampling(Settings):
     seed: int | None = setting(
         None, "0 by default; generate draws a fresh one", least=0, most=2**63 - 1
     )
+    min_p: float = setting(0.0, "drop tokens under this share of the likeliest", least=0, most=1)
+    repetition_penalty: float = setting(1.0, "as in transformers; 1 is none", above=0)
+    draft_temperature: float | None = setting(
+        None, "changes only the acceptance; by default it follows --temperature", least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.verify not in get_args(Verify):
             raise InputError(f"--verify must be coupled or rejection, not {self.verify!r}.")
+
+
+@dataclass(frozen=True)
+class Speculation(Settings):
+    tree_nodes: int | None = setting(
+        None,
+        "tokens verified in each pass; by default the fastest count at each step",
+        least=1,
+        most=64,
+    )
+    generic: bool = setting(False, "run transformers' own layers, unfused and with no CUDA graphs")
 
 
 @dataclass(frozen=True)
@@ -214,6 +230,8 @@ class EvalSettings(Settings):
 class GenerateSettings(Settings):
     prompt: str = setting("", "the user's message")
     draft: str | None = setting(None, "a hub name or a folder; without one, decode plainly")
+    stop: list[str] | None = setting(None, "end the answer before any of these strings")
+    chain: bool = setting(False, "verify the draft's own chain, as engines do: no tree, no copying")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from blockdraft.config import Sampling
 from blockdraft.data.encoding import Encoder
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
-from blockdraft.inference.loop import Answer, Decoder, pass_seconds
+from blockdraft.inference.loop import Decoder, pass_seconds
 from blockdraft.inference.rules import rule_for
 from blockdraft.model.trace import Trace
 
@@ -60,21 +60,18 @@ class TargetAnswerer:
         # Rows of like length waste less attention on padding.
         order = sorted(range(len(samples)), key=lambda index: samples[index].start)
         requests = [self.encoder.request(samples[index]) for index in order]
-        work = 0.0
-
-        def on_token(answer: Answer) -> None:
-            nonlocal work
+        features, rule, samples = self.features, rule_for(self.sampling), list(samples)
+        record, work = features.taps if features.cached and features.room else (), 0.0
+        for answer in Decoder(features.target, rule, record=record).updates(
+            requests, self.batch_size
+        ):
             prompt = len(answer.request.prompt)
             tokens = 1 + prompt * (len(answer.tokens) == 1) + answer.room * answer.ended
             work += tokens / (prompt + answer.request.max_new_tokens)
             report(work)
-
-        features, rule, samples = self.features, rule_for(self.sampling), list(samples)
-        record = features.taps if features.cached and features.room else ()
-        decoder = Decoder(features.target, rule, record=record, on_tokens=on_token)
-        for answer in decoder.decode(requests, self.batch_size):
-            index = order[answer.index]
-            samples[index] = self.encoder.answered(samples[index], answer.tokens)
-            if record and features.has_room(samples[index]):
-                features.put(samples[index], Trace.join(answer.traces))
+            if answer.done:
+                index = order[answer.index]
+                samples[index] = self.encoder.answered(samples[index], answer.tokens)
+                if record and features.has_room(samples[index]):
+                    features.put(samples[index], Trace.join(answer.traces))
         return samples

@@ -1,9 +1,9 @@
-"""Decode one domain's prompts with the draft, and time it beside plain decoding."""
+"""Decode a domain's prompts, and time the chain and the tuned loop beside plain decoding."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,6 @@ from blockdraft.budget import Budget
 from blockdraft.console import progress
 from blockdraft.eval.acceptance import acceptance, loops, ratio
 from blockdraft.inference.loop import SPECULATIVE_BATCH, Answer, Decoder, Request
-from blockdraft.inference.rules import Coupled
 from blockdraft.model.target import Target
 from blockdraft.model.trace import traces
 
@@ -23,6 +22,12 @@ TIMED_SHARE = 0.5  # of a budget
 class Timing:
     answer: Answer
     seconds: float
+
+
+class Round(NamedTuple):
+    chain: Timing
+    tuned: Timing
+    plain: Timing
 
 
 def timed(decoder: Decoder, request: Request) -> Timing:
@@ -66,65 +71,82 @@ def joined(own: Any) -> list[Any]:
 
 
 def decode_share(
-    name: str, decoder: Decoder, requests: Sequence[Request], most_timed: int | None, budget: Budget
-) -> tuple[list[Answer], list[tuple[Timing, Timing]]]:
+    name: str,
+    decoder: Decoder,
+    tuned: Decoder,
+    requests: Sequence[Request],
+    most_timed: int | None,
+    budget: Budget,
+) -> tuple[list[Answer], list[Round]]:
     """Time this rank's first prompts one by one, then batch its others while time is left."""
     to_time, requests = ranks.share(requests[:most_timed]), ranks.share(requests)
     if not requests:
         return [], []
-    plain = replace(decoder, draft=None)
-    for each in (decoder, plain):  # a kernel's first call is slow
+    decoders = decoder, tuned, replace(decoder, draft=None)
+    for each in decoders if to_time else ():  # a kernel's first call is slow
         timed(each, replace(requests[0], max_new_tokens=min(3, requests[0].max_new_tokens)))
-    pairs: list[tuple[Timing, Timing]] = []
+    rounds: list[Round] = []
     answers: list[Answer] = []
     begun, allowed = time.monotonic(), budget.left()
-    work = len(requests) + 3 * len(to_time)  # a timed prompt costs about four batched ones
+    work = len(requests) + 4 * len(to_time)  # a timed prompt costs about five batched ones
 
     with progress(f"Evaluating {name}") as show:
 
         def report() -> None:
-            share = (len(answers) + 3 * len(pairs)) / work
+            share = (len(answers) + 4 * len(rounds)) / work
             show(
                 max(share, (time.monotonic() - begun) / max(allowed, 1)), f"{len(answers)} prompts"
             )
 
         for request in to_time:
             spent = time.monotonic() - begun
-            if pairs and spent * (1 + 1 / len(pairs)) > TIMED_SHARE * allowed:
+            if rounds and spent * (1 + 1 / len(rounds)) > TIMED_SHARE * allowed:
                 break
-            pairs.append((timed(decoder, request), timed(plain, request)))
-            answers.append(pairs[-1][0].answer)
+            rounds.append(Round(*(timed(each, request) for each in decoders)))
+            answers.append(rounds[-1].chain.answer)
             report()
         rest = requests[len(answers) :]
-        if pairs and budget.minutes is not None:
+        if rounds and budget.minutes is not None:
             # In a batch, a prompt takes at most about half of its time alone.
-            each_seconds = sum(pair[0].seconds for pair in pairs) / len(pairs) / 2
+            each_seconds = sum(each.chain.seconds for each in rounds) / len(rounds) / 2
             rest = rest[: max(0, int(budget.left() / each_seconds))]
         for answer in decoder.decode(rest, SPECULATIVE_BATCH):
             answers.append(answer)
             report()
-    return answers, pairs
+    return answers, rounds
 
 
-def measure(
-    name: str, decoder: Decoder, requests: Sequence[Request], most_timed: int | None, budget: Budget
+def summary(
+    decoder: Decoder, answers: list[Answer], pairs: list[tuple[Timing, Timing]], slots: int
 ) -> dict[str, Any]:
-    """The figures of all ranks together. Speeds are those of one device."""
+    """The figures of all ranks together, from each one's answers and timings beside plain ones."""
+    differences = []
     with decoder.target.in_step():
-        answers, pairs = decode_share(name, decoder, requests, most_timed, budget)
-        numbers = ranks.share(range(1, len(requests) + 1))
-        differences = [
-            {"prompt": number, **found}
-            for number, (ours, plain) in zip(numbers, pairs, strict=False)
-            if isinstance(decoder.rule, Coupled)
-            and (found := first_difference(decoder.target, ours.answer, plain.answer))
-        ]
+        for index, (ours, plain) in enumerate(() if decoder.rule.draws_chain else pairs):
+            if found := first_difference(decoder.target, ours.answer, plain.answer):
+                differences.append({"prompt": 1 + ranks.rank() + index * ranks.count(), **found})
     answers, pairs, differences = map(joined, (answers, pairs, differences))
     clean = [answer for answer in answers if not loops(answer.tokens)]
     clean_pairs = [pair for pair in pairs if not loops(pair[0].answer.tokens)]
-    result = figures(answers, pairs, decoder.block_size)
+    result = figures(answers, pairs, slots)
     result["looping_answers"] = len(answers) - len(clean)
-    result["without_loops"] = figures(clean, clean_pairs, decoder.block_size)
-    if isinstance(decoder.rule, Coupled):
+    result["without_loops"] = figures(clean, clean_pairs, slots)
+    if not decoder.rule.draws_chain:
         result["differences"] = sorted(differences, key=lambda found: found["prompt"])
     return result
+
+
+def measure(
+    name: str,
+    decoder: Decoder,
+    tuned: Decoder,
+    requests: Sequence[Request],
+    most_timed: int | None,
+    budget: Budget,
+) -> dict[str, Any]:
+    """Speeds are those of one device. The tuned loop answers only the timed prompts."""
+    with decoder.target.in_step():
+        answers, rounds = decode_share(name, decoder, tuned, requests, most_timed, budget)
+    result = summary(decoder, answers, [(r.chain, r.plain) for r in rounds], decoder.block_size)
+    answers, pairs = [r.tuned.answer for r in rounds], [(r.tuned, r.plain) for r in rounds]
+    return result | {"tuned": summary(tuned, answers, pairs, decoder.block_size)}

@@ -31,6 +31,8 @@ def print_table(domains: dict[str, dict[str, Any]]) -> None:
         rows = {name: domain}
         if domain["looping_answers"]:
             rows["  without loops"] = domain["without_loops"]
+        if tuned := domain.get("tuned"):  # a report of an earlier release has none
+            rows["  tree and copying"] = tuned
         for label, row in rows.items():
             cells = (cell(row[key], style) for key, (_, style) in COLUMNS.items())
             table.add_row(Text(printable(label)), *cells)
@@ -39,7 +41,8 @@ def print_table(domains: dict[str, dict[str, Any]]) -> None:
         below += [
             f"{name}: prompt {d['prompt']} differs from plain decoding at token {d['position']}, "
             f"where the top two logits are {d['logit_gap']:.3g} apart"
-            for d in domain.get("differences", [])
+            for row in (domain, tuned or {})
+            for d in row.get("differences", [])
         ]
     Console(width=None if sys.stdout.isatty() else 200).print(table)
     print(printable("\n".join(below)))

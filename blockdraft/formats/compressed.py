@@ -90,6 +90,6 @@ def export_draft(source: str, storage: Storage, folder: Path) -> Sizes:
     linear = [name for name, module in draft.named_modules() if isinstance(module, nn.Linear)]
     stated = quantization_config(storage, [name for name in linear if name not in weights])
     config = dflash.stored_config(draft, origin) | {"quantization_config": stated} | MARK
-    dflash.write(folder, tensors | packed, config)
+    dflash.write(folder, draft, tensors | packed, config)
     size = sum(tensor.nbytes for tensor in packed.values())
     return Sizes(len(weights), size, in_bf16, (folder / WEIGHTS).stat().st_size)

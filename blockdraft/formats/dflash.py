@@ -13,7 +13,7 @@ from transformers.utils import cached_file
 
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import atomic, check_version, read_json, write_json
-from blockdraft.model.checkpoints import WEIGHTS, read_tensors
+from blockdraft.model.checkpoints import WEIGHTS, find, read_tensors
 from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DFlash2Config, DraftConfig
 from blockdraft.model.identity import Identity
@@ -21,6 +21,7 @@ from blockdraft.model.loading import explained, locate
 from blockdraft.quant.storage import dequantized
 
 VERSION = 1
+SHORTLIST = "shortlist.json"  # ours alone, and optional
 DFLASH, DFLASH2 = "DFlashDraftModel", "DFlash2DraftModel"
 
 
@@ -161,14 +162,25 @@ def stored_config(draft: Draft, origin: Origin | None) -> dict[str, Any]:
     )
 
 
-def write(folder: Path, tensors: dict[str, torch.Tensor], config: dict[str, Any]) -> None:
+def write(
+    folder: Path, draft: Draft, tensors: dict[str, torch.Tensor], config: dict[str, Any]
+) -> None:
     with atomic(folder / WEIGHTS) as scratch:
         save_file(tensors, scratch, metadata={"format": "pt"})
+    write_json(folder / SHORTLIST, {"tokens": draft.shortlist})
     write_json(folder / "config.json", config)
 
 
 def save_draft(draft: Draft, origin: Origin, folder: Path) -> None:
-    write(folder, stored_tensors(draft), stored_config(draft, origin))
+    write(folder, draft, stored_tensors(draft), stored_config(draft, origin))
+
+
+def read_shortlist(path: Path | None, vocabulary: int) -> list[int] | None:
+    tokens = read_json(path).get("tokens") if path else None
+    is_list = isinstance(tokens, list) and tokens and all(type(token) is int for token in tokens)
+    if tokens is not None and not (is_list and 0 <= min(tokens) <= max(tokens) < vocabulary):
+        raise InputError(f"{path} does not list this draft's tokens. Restore it, or delete it.")
+    return tokens and sorted(set(tokens))
 
 
 def read_config(name: str) -> tuple[DraftConfig, Origin | None]:
@@ -188,6 +200,7 @@ def load_draft(name: str) -> Draft:
     config, _ = read_config(name)
     with explained(name, "--draft"):
         tensors = dequantized(read_tensors(locate(name, "--draft")), torch.bfloat16)
+        shortlist = read_shortlist(find(locate(name, "--draft"), SHORTLIST), config.vocab_size)
     tensors = {re.sub("_codebook$", "_codebook.weight", k): v for k, v in tensors.items()}
     with torch.random.fork_rng(devices=[]):
         draft = Draft(config)
@@ -199,4 +212,5 @@ def load_draft(name: str) -> Draft:
             "Restore the files that were saved together."
         )
     draft.load_state_dict(tensors, assign=True)
+    draft.shortlist = shortlist
     return draft.requires_grad_(False)

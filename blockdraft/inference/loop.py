@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
-from blockdraft.inference.proposer import Proposer
-from blockdraft.inference.rules import Proposal, Rule
-from blockdraft.inference.sampling import noise_keys
-from blockdraft.model.cache import KVCache, Span
+from blockdraft.inference.copying import History
+from blockdraft.inference.costs import WIDTHS, Costs
+from blockdraft.inference.lattice import Lattice
+from blockdraft.inference.planner import Plan, Planner, Start
+from blockdraft.inference.rules import Coupled
+from blockdraft.inference.step import GRAPHED_LENGTH, Outcome, Row, Stepper
+from blockdraft.inference.tree import Tree
+from blockdraft.model.cache import Span
 from blockdraft.model.draft import Draft
 from blockdraft.model.target import Target
 from blockdraft.model.trace import Trace
@@ -24,6 +27,7 @@ class Request:
     prompt: list[int]
     max_new_tokens: int
     seed: int = 0
+    stops: Callable[[list[int]], bool] | None = None  # whether these new tokens are a whole answer
 
 
 @dataclass
@@ -33,13 +37,15 @@ class Answer:
     room: int  # tokens that it may still take
     tokens: list[int] = field(default_factory=list)
     produced: list[int] = field(default_factory=list)  # by each verification pass
-    ended: bool = False  # at an end token, not at a limit
+    ended: bool = False  # at an end token or a stop, not at a limit
     traces: list[Trace] = field(default_factory=list)  # one per pass, when recorded
+    lattice: Lattice | None = None  # while it is being decoded, as is the history
+    history: History | None = None
 
     @property
-    def anchor(self) -> int:
-        """The position of the last token, which the target has not yet run on."""
-        return len(self.request.prompt) + len(self.tokens) - 1
+    def row(self) -> Row:
+        anchor = len(self.request.prompt) + len(self.tokens) - 1
+        return Row(anchor, self.request.seed % 2**63, self.room)
 
     @property
     def done(self) -> bool:
@@ -48,15 +54,17 @@ class Answer:
 
 @dataclass
 class Decoder:
-    target: Target
-    rule: Rule
-    draft: Draft | None = None
-    record: tuple[int, ...] = ()  # taps to trace for training; only with no draft
-    on_tokens: Callable[[Answer], None] | None = None
+    """With a draft and no planner, each step verifies the draft's own chain, as engines do."""
 
-    @torch.no_grad()
-    def decode(self, requests: Sequence[Request], batch_size: int = 1) -> Iterator[Answer]:
-        """Yield answers as they end. Each hands its row of the batch to a waiting request."""
+    target: Target
+    rule: Coupled
+    draft: Draft | None = None
+    planner: Planner | None = None
+    record: tuple[int, ...] = ()  # taps to trace for training; only with no draft
+    idle: Stepper | None = field(default=None, init=False)  # kept for its graphs
+
+    def updates(self, requests: Sequence[Request], batch_size: int = 1) -> Iterator[Answer]:
+        """Yield each answer whenever it grows. One that ends hands its row to a waiting request."""
         limit = self.target.shape.context_limit
         waiting = deque(
             Answer(index, request, min(request.max_new_tokens, limit - len(request.prompt)))
@@ -64,27 +72,31 @@ class Decoder:
         )
         if not waiting:
             return
-        capacity = max(len(a.request.prompt) + a.room for a in waiting) + self.block_size
+        planner, active = self.planner, list[Answer]()
+        if planner and planner.nodes is None and planner.costs is None:
+            planner.costs = Costs.measure(self._new_stepper, self.block_size)
+        overhang = max(self.block_size, WIDTHS[-1] if planner else 0)
+        capacity = max(len(a.request.prompt) + a.room for a in waiting) + overhang
         rows = min(batch_size, len(waiting), self.target.rows_that_fit(capacity))
-        cache = KVCache(rows, capacity)
-        proposer = (
-            Proposer(self.draft, self.target, KVCache(rows, capacity)) if self.draft else None
-        )
-        active = [self._prefill(waiting.popleft(), row, cache, proposer) for row in range(rows)]
-        while active:
-            for row in reversed(range(len(active))):
-                while row < len(active) and active[row].done:
-                    yield active[row]
-                    if waiting:
-                        active[row] = self._prefill(waiting.popleft(), row, cache, proposer)
-                        continue
-                    last = active.pop()
-                    if row < len(active):
-                        active[row] = last
-                        for each in (cache, proposer.cache) if proposer else (cache,):
-                            each.move(len(active), row, last.anchor)
-            if active:
-                self._step(active, cache, proposer)
+        stepper = self._take_stepper(rows, capacity)
+        while waiting or active:
+            ended = next((row for row, answer in enumerate(active) if answer.done), len(active))
+            if waiting and ended < rows:
+                active[ended : ended + 1] = [self._prefill(waiting.popleft(), ended, stepper)]
+                yield active[ended]
+            elif ended < len(active):
+                last = active.pop()
+                if ended < len(active):
+                    active[ended] = last
+                    stepper.move(len(active), ended, last.row.anchor)
+            else:
+                self._step(active, stepper)
+                yield from active
+        self.idle = stepper if stepper.graphs else None
+
+    def decode(self, requests: Sequence[Request], batch_size: int = 1) -> Iterator[Answer]:
+        """Yield answers as they end."""
+        return (answer for answer in self.updates(requests, batch_size) if answer.done)
 
     def answers(self, requests: Sequence[Request], batch_size: int = 1) -> list[Answer]:
         """All answers, in the order of their requests."""
@@ -94,78 +106,67 @@ class Decoder:
     def block_size(self) -> int:
         return self.draft.config.block_size if self.draft else 1
 
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return self.draft.config.target_layer_ids if self.draft else self.record
+    def _new_stepper(self, rows: int, capacity: int) -> Stepper:
+        shortlist = self.planner.shortlist if self.planner else None
+        return Stepper(self.target, self.rule, (rows, capacity), self.draft, shortlist, self.record)
 
-    def _prefill(
-        self, answer: Answer, row: int, cache: KVCache, proposer: Proposer | None
-    ) -> Answer:
-        device, prompt = self.target.device, answer.request.prompt
-        recorded = []
-        for span, hidden, features in self.target.prefill(
-            self._tensor([prompt]), row, cache, self.taps
-        ):
-            last = hidden[:, -1:]
-            if proposer is not None:
-                proposer.observe(features, span)
-            elif self.record:
-                recorded.append(features[0].bfloat16())
-        logits = self.target.logits(last)
-        if recorded:
-            answer.traces.append(Trace.of(torch.cat(recorded), logits[0]))
-        keys = noise_keys(self._seeds([answer]), span.positions[:, -1:] + 1)
-        tokens, _ = self.rule.verify(logits, Proposal.empty(1, device), keys)
-        self._emit(answer, tokens[0].tolist())
+    def _take_stepper(self, rows: int, capacity: int) -> Stepper:
+        idle, self.idle = self.idle, None
+        if idle and idle.cache.rows >= rows and idle.cache.capacity >= capacity:
+            return idle
+        del idle
+        spare = -capacity % (4 * GRAPHED_LENGTH) if self.target.device.type == "cuda" else 0
+        return self._new_stepper(rows, capacity + spare)
+
+    def _prefill(self, answer: Answer, row: int, stepper: Stepper) -> Answer:
+        prompt, planner = answer.request.prompt, self.planner
+        answer.history = History(prompt) if planner and planner.copying else None
+        self._emit(
+            answer, stepper.prefill(prompt, row, answer.row, not planner or planner.drafting)
+        )
         return answer
 
-    def _step(self, active: list[Answer], cache: KVCache, proposer: Proposer | None) -> None:
-        """One draft pass and one target pass for every row."""
-        widths = [min(self.block_size, answer.room + 1) for answer in active]
-        span = Span.at(0, [answer.anchor for answer in active], max(widths), self.target.device)
-        anchors = self._tensor([answer.tokens[-1] for answer in active])
-        keys = noise_keys(self._seeds(active), span.positions + 1)
-        if proposer is None:
-            proposal = Proposal.empty(len(active), self.target.device)
-        else:
-            proposal = proposer.propose(anchors, span, self._tensor(widths), self.rule, keys)
-        block = torch.cat([anchors[:, None], proposal.guesses], dim=1)
-        hidden, features = self.target(block, span, cache, self.taps)
-        logits = self.target.logits(hidden)
-        if proposer is not None:
-            proposer.observe(features, span)
-        elif self.record:
-            for answer, *parts in zip(active, *Trace.of(features, logits), strict=True):
-                answer.traces.append(Trace(*parts))
-        tokens, counts = self.rule.verify(logits, proposal, keys)
-        results = torch.cat([counts[:, None], tokens], dim=1).tolist()
-        for answer, (count, *chosen) in zip(active, results, strict=True):
-            answer.produced.append(self._emit(answer, chosen[:count]))
+    def _step(self, active: list[Answer], stepper: Stepper) -> None:
+        trees, width = self._plan(active)
+        drafting = not self.planner or self.planner.drafting
+        outcomes = stepper.step(trees, [answer.row for answer in active], width, drafting)
+        for answer, tree, outcome in zip(active, trees, outcomes, strict=True):
+            answer.produced.append(self._emit(answer, outcome))
+            if self.planner:
+                tree.learn(outcome.tokens)
 
-    def _emit(self, answer: Answer, tokens: list[int]) -> int:
-        """Append tokens up to the limit or an end token. Returns how many were taken."""
-        before = len(answer.tokens)
-        for token in tokens:
+    def _plan(self, active: list[Answer]) -> Plan:
+        starts = [Start(a.tokens[-1], a.room, a.lattice, a.history) for a in active]
+        if self.planner:
+            return self.planner.plan(starts, self.rule.draws_chain)
+        trees = [
+            Tree.chain(anchor, lattice, self.rule.draws_chain) if lattice else Tree([anchor])
+            for anchor, _, lattice, _ in starts
+        ]
+        return Plan(trees, self.block_size)
+
+    def _emit(self, answer: Answer, outcome: Outcome) -> int:
+        """Append tokens up to the limit, an end token or a stop. Returns how many were taken."""
+        before, stops = len(answer.tokens), answer.request.stops
+        for token in outcome.tokens:
             if not answer.done:
                 answer.tokens.append(token)
                 answer.room -= 1
-                answer.ended = token in self.target.stop_ids
-        if self.on_tokens is not None:
-            self.on_tokens(answer)
+                answer.ended = token in self.target.stop_ids or bool(stops and stops(answer.tokens))
+        answer.traces += [outcome.trace] if outcome.trace else []
+        answer.lattice = outcome.lattice
+        if answer.done:
+            answer.lattice = answer.history = None
+        elif answer.history:
+            answer.history.extend(outcome.tokens)
         return len(answer.tokens) - before
-
-    def _seeds(self, answers: list[Answer]) -> Tensor:
-        return self._tensor([answer.request.seed % 2**63 for answer in answers])
-
-    def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:
-        return torch.tensor(values, device=self.target.device)
 
 
 @torch.no_grad()
 def pass_seconds(target: Target, rows: int) -> float:
     """Time one plain pass over this many rows."""
     ids = torch.zeros(rows, 1, dtype=torch.long, device=target.device)
-    span, cache, times = Span.at(0, [1] * rows, 1, target.device), KVCache(rows, 2), []
+    span, cache, times = Span.at(0, [1] * rows, 1, target.device), target.new_cache(rows, 2), []
     for _ in range(3):
         begun = time.monotonic()
         target.logits(target(ids, span, cache)[0]).argmax(dim=-1).tolist()

@@ -1,7 +1,6 @@
 """A target with a draft that is known to fit it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -9,7 +8,9 @@ from blockdraft.config import LOW_PRECISIONS, Precision, Sampling
 from blockdraft.console import note
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import load_draft, read_config
-from blockdraft.inference.loop import Answer, Decoder
+from blockdraft.inference.loop import Decoder
+from blockdraft.inference.planner import Planner
+from blockdraft.inference.proposer import Shortlist
 from blockdraft.inference.rules import rule_for
 from blockdraft.model.chat import Chat, Refused, read_template
 from blockdraft.model.draft import Draft
@@ -43,11 +44,22 @@ def for_decoding(draft: Draft, target: Target) -> Draft:
     return draft
 
 
+def tuned(decoder: Decoder, nodes: int | None = None, earlier: Planner | None = None) -> Decoder:
+    """The same decoder with trees and copying, and the measurements of an `earlier` planner."""
+    # Under rejection the tokens depend on the tree, which must then not depend on the clock.
+    if decoder.draft is None or (decoder.rule.draws_chain and nodes is None):
+        return decoder
+    if earlier is None:
+        return replace(decoder, planner=Planner(Shortlist.of(decoder.draft, decoder.target), nodes))
+    return replace(decoder, planner=Planner(earlier.shortlist, nodes, costs=earlier.costs))
+
+
 @dataclass(frozen=True)
 class Pair:
     target: Target
     draft: Draft | None
     chat: Chat
+    decoders: dict[Any, Decoder] = field(default_factory=dict)  # the latest, with what they learned
 
     @classmethod
     def load(
@@ -58,6 +70,7 @@ class Pair:
         chat_template: str | None,
         template_kwargs: dict[str, Any] | None,
         sharded: bool = False,
+        generic: bool = False,
     ) -> "Pair":
         """What the caller leaves open, a draft of ours remembers."""
         template = read_template(chat_template)
@@ -74,7 +87,7 @@ class Pair:
             check_shapes(draft, config, target, shape)
             network = load_draft(draft)
         chat = Chat(load_tokenizer(target), template, template_kwargs)
-        model = load_target(target, precision, sharded)
+        model = load_target(target, precision, sharded, generic)
         if precision in LOW_PRECISIONS:
             note(f"{precision} is a format for training, so decoding runs as under auto.")
         if draft and origin and origin.target.digest != model.identity.digest:
@@ -83,10 +96,16 @@ class Pair:
             note(f"{target} is a variant of the draft's own target, so acceptance may be lower.")
         return cls(model, network and for_decoding(network, model), chat)
 
-    def decoder(
-        self, sampling: Sampling, on_tokens: Callable[[Answer], None] | None = None
-    ) -> Decoder:
-        return Decoder(self.target, rule_for(sampling), self.draft, on_tokens=on_tokens)
+    def decoder(self, sampling: Sampling, nodes: int | None = None, chain: bool = False) -> Decoder:
+        if chain and nodes is not None:
+            raise InputError("--chain verifies no tree. Remove it, or --tree-nodes.")
+        key = replace(sampling, seed=None), nodes, chain
+        if key not in self.decoders:
+            earlier = next((each.planner for each in self.decoders.values() if each.planner), None)
+            self.decoders.clear()
+            plain = Decoder(self.target, rule_for(sampling), self.draft)
+            self.decoders[key] = plain if chain else tuned(plain, nodes, earlier)
+        return self.decoders[key]
 
     def encode(self, prompt: Any) -> list[int]:
         """A user message, a list of chat messages or a list of token ids, as checked ids."""

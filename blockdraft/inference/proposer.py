@@ -1,19 +1,46 @@
-"""A draft at decoding time: one pass gives a block of guesses."""
+"""A draft at decoding time: one pass scores every slot's candidates after every predecessor."""
+
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from blockdraft.inference.rules import Proposal, Rule
 from blockdraft.model.cache import KVCache, Span
 from blockdraft.model.draft import Draft
+from blockdraft.model.packed import packed_linear
 from blockdraft.model.target import Target, shape_logits
 
-DFLASH_CANDIDATES = 64  # with no selector, a sampled guess is drawn from this many tokens
+DFLASH_CANDIDATES = 64  # with no selector
+
+
+class Shortlist(NamedTuple):
+    """The output head for the tokens that a draft was trained on, a small part of the whole."""
+
+    ids: Tensor
+    head: nn.Module
+
+    @classmethod
+    def of(cls, draft: Draft, target: Target) -> "Shortlist | None":
+        if draft.shortlist is None or 2 * len(draft.shortlist) > draft.config.vocab_size:
+            return None
+        ids = torch.tensor(draft.shortlist, device=target.device)
+        return cls(ids, packed_linear(target.head_weight[ids]))
+
+
+class Proposal(NamedTuple):
+    candidates: Tensor  # [batch, slots, k]
+    # After each candidate of the slot before (in the first slot, the anchor), then after any other
+    # token. A draft with no selector has only that last row.
+    scores: Tensor  # [batch, slots, k + 1, k]
+    others: Tensor  # [batch, slots]: the log-sum-exp of all other tokens' logits
 
 
 class Proposer:
-    def __init__(self, draft: Draft, target: Target, cache: KVCache) -> None:
-        self.draft, self.target, self.cache = draft, target, cache
+    def __init__(
+        self, draft: Draft, target: Target, cache: KVCache, shortlist: Shortlist | None = None
+    ) -> None:
+        self.draft, self.target, self.cache, self.shortlist = draft, target, cache, shortlist
 
     def observe(self, features: Tensor, span: Span) -> None:
         """Add a target pass to the context. A later pass overwrites its rejected tokens."""
@@ -21,25 +48,28 @@ class Proposer:
         for layer, (keys, values) in enumerate(self.draft.keys_values(context)):
             self.cache.write(layer, span, keys, values)
 
-    def states(self, anchors: Tensor, span: Span, widths: Tensor) -> Tensor:
-        """[batch] -> [batch, width - 1, hidden]"""
+    def states(self, tokens: Tensor, anchors: Tensor, span: Span, widths: Tensor) -> Tensor:
+        """The anchors' ids and positions, [batch] -> [batch, block - 1, hidden]"""
         context = [self.cache.read(layer, span) for layer in range(len(self.draft.layers))]
-        starts = span.positions[:, :1]
-        hidden = self.draft(self.target.embedding, anchors[:, None], starts, context, widths)
-        return hidden[:, 0, : span.positions.shape[1] - 1]
+        table = self.target.embedding
+        return self.draft(table, tokens[:, None], anchors[:, None], context, widths)[:, 0]
 
-    def propose(
-        self, anchors: Tensor, span: Span, widths: Tensor, rule: Rule, keys: Tensor
-    ) -> Proposal:
+    def propose(self, tokens: Tensor, anchors: Tensor, span: Span, widths: Tensor) -> Proposal:
         config, selector = self.draft.config, self.draft.candidate_selector
-        hidden = self.states(anchors, span, widths)
-        logits = shape_logits(self.target.head(hidden), config.output_multiplier, config.softcap)
+        hidden = self.states(tokens, anchors, span, widths)
+        logits = (self.shortlist.head if self.shortlist else self.target.head)(hidden)
+        logits = shape_logits(logits, config.output_multiplier, config.softcap).float()
         count = config.dflash2.selector_top_k if config.dflash2 else DFLASH_CANDIDATES
-        logits, candidates = logits.topk(min(count, config.vocab_size))
-        chain = [anchors]
-        for slot in range(hidden.shape[1]):
-            if selector is not None:
-                logits[:, slot] += selector(hidden[:, slot], chain[-1], candidates[:, slot])
-            choice = rule.guess(logits[:, slot], candidates[:, slot], keys[:, slot])
-            chain.append(candidates[:, slot].gather(-1, choice[:, None])[:, 0])
-        return Proposal(torch.stack(chain[1:], dim=1), candidates, logits)
+        best, places = logits.topk(min(count, logits.shape[-1]))
+        others = logits.scatter_(-1, places, -torch.inf).logsumexp(dim=-1)
+        candidates, scores = (
+            self.shortlist.ids[places] if self.shortlist else places,
+            best[:, :, None],
+        )
+        if selector is not None:
+            first = tokens[:, None, None].expand_as(candidates[:, :1])
+            queries = selector.query(hidden[:, :, None], torch.cat([first, candidates[:, :-1]], 1))
+            scores = scores + pad(
+                queries @ selector.successor_codebook(candidates).mT, (0, 0, 0, 1)
+            )
+        return Proposal(candidates, scores, others)

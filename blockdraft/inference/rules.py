@@ -1,34 +1,38 @@
-"""Verification rules: how a draft draws its guesses, and which of them the target keeps."""
+"""Verification rules: which token the target emits at each node of a tree of guesses."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from blockdraft.config import Sampling
-from blockdraft.inference.sampling import Stream, draw, uniform, warp
+from blockdraft.inference.sampling import Stream, draw, mix, uniform, warp
+
+OPEN = -1  # no token
+COUPLED_DRAFT_SHARE = 1.0  # of the temperature
 
 
-@dataclass(frozen=True)
-class Proposal:
-    guesses: Tensor  # [batch, slots]
-    candidates: Tensor  # [batch, slots, k], the tokens that each guess was drawn from
-    logits: Tensor  # [batch, slots, k], the draft's logits for them
+class Nodes(NamedTuple):
+    """A batch of trees. Node 0 is the anchor, and a parent comes before its children."""
 
-    @classmethod
-    def empty(cls, batch: int, device: torch.device) -> "Proposal":
-        candidates = torch.zeros(batch, 0, 1, dtype=torch.long, device=device)
-        return cls(candidates[..., 0], candidates, candidates.float())
+    tokens: Tensor  # [batch, width]; OPEN pads a small tree
+    parents: Tensor  # [batch, width]
+    ancestors: Tensor  # [batch, width, width], each node among its own
+    # Nodes 1 to `drawn` are a chain, each drawn from these tokens with these chances.
+    candidates: Tensor  # [batch, drawn, k]
+    chances: Tensor  # [batch, drawn, k]
 
+    def follow(self, chosen: Tensor) -> Tensor:
+        """Whether each node is what was chosen at its parent. [batch, width]"""
+        return self.tokens == chosen.gather(1, self.parents)
 
-class Rule(Protocol):
-    def guess(self, logits: Tensor, candidates: Tensor, keys: Tensor) -> Tensor:
-        """The index of the candidate to propose. [batch, k] -> [batch]"""
-
-    def verify(self, logits: Tensor, proposal: Proposal, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Tokens [batch, slots + 1], and how many of them to emit, [batch]."""
+    def path(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """The nodes, with the accepted ones first, [batch, width]; and their count, [batch]."""
+        wrong = pad(~self.follow(chosen)[:, 1:], (1, 0))
+        rejected = (self.ancestors & wrong[:, None]).any(dim=-1)
+        return rejected.byte().argsort(dim=-1, stable=True), (~rejected).sum(dim=-1)
 
 
 def leading(accepted: Tensor) -> Tensor:
@@ -38,51 +42,97 @@ def leading(accepted: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Coupled:
-    """Draft and target choose under the same noise, and a guess stands when they agree.
+    """Every emitted token is the target's own choice, under noise that the draft knows too.
 
-    Every emitted token is the target's own choice. At temperature 0 this is greedy decoding.
+    So any tree gives the same tokens. At temperature 0 this is greedy decoding.
     """
 
     sampling: Sampling
+    draws_chain: ClassVar[bool] = False
 
-    def guess(self, logits: Tensor, candidates: Tensor | None, keys: Tensor) -> Tensor:
+    @property
+    def draft_temperature(self) -> float:
+        own = self.sampling.draft_temperature
+        return self.sampling.temperature * COUPLED_DRAFT_SHARE if own is None else own
+
+    def draft_noise(self, keys: Tensor, anchors: Tensor, candidates: Tensor) -> Tensor:
+        """Uniform noise for the draft's candidates. [batch, slots], [batch], [batch, slots, k]"""
+        return uniform(keys, Stream.TARGET, candidates)
+
+    def verify(self, logits: Tensor, nodes: Nodes, keys: Tensor, lazy: bool) -> Tensor:
+        """The token that follows each node. [batch, width, vocabulary] -> [batch, width]
+
+        With `lazy`, only accepted nodes draw one. That saves work, but waits for the device.
+        """
         if self.sampling.temperature == 0:
             return logits.argmax(dim=-1)
-        return draw(warp(logits, self.sampling), keys, Stream.TARGET, candidates)
+        chosen = self.decided(logits, nodes, keys)
+        if not lazy:
+            return torch.where(chosen == OPEN, self.choose(logits, keys), chosen)
+        reached = torch.zeros_like(chosen, dtype=torch.bool)
+        reached[:, 0] = True
+        while reached.any():
+            if (wanted := reached & (chosen == OPEN)).any():
+                chosen[wanted] = self.choose(logits[wanted], keys[wanted])
+            reached = reached.gather(1, nodes.parents) & nodes.follow(chosen)
+            reached[:, 0] = False
+        return chosen
 
-    def verify(self, logits: Tensor, proposal: Proposal, keys: Tensor) -> tuple[Tensor, Tensor]:
-        chosen = self.guess(logits, None, keys)
-        return chosen, leading(proposal.guesses == chosen[:, :-1]) + 1
+    def choose(self, logits: Tensor, keys: Tensor) -> Tensor:
+        return draw(warp(logits, self.sampling), keys, Stream.TARGET)
+
+    def decided(self, logits: Tensor, nodes: Nodes, keys: Tensor) -> Tensor:
+        """The tokens that are not the target's free choice; OPEN elsewhere."""
+        return torch.full_like(nodes.tokens, OPEN)
 
 
 @dataclass(frozen=True)
-class Rejection:
-    """Leviathan et al. (2023), with separate noise for the guess, the test and the redraw."""
+class Rejection(Coupled):
+    """Leviathan's rule on a drawn chain, in its block form (Sun et al., arXiv 2403.10444).
 
-    sampling: Sampling
+    The redrawn token may lead into another branch, where the target chooses freely.
+    """
 
-    def guess(self, logits: Tensor, candidates: Tensor, keys: Tensor) -> Tensor:
-        return draw(warp(logits, self.sampling), keys, Stream.DRAFT, candidates)
+    draws_chain: ClassVar[bool] = True
 
-    def verify(self, logits: Tensor, proposal: Proposal, keys: Tensor) -> tuple[Tensor, Tensor]:
-        p = warp(logits, self.sampling).softmax(dim=-1)  # [batch, slots + 1, vocabulary]
+    @property
+    def draft_temperature(self) -> float:
+        own = self.sampling.draft_temperature
+        return self.sampling.temperature if own is None else own
+
+    def draft_noise(self, keys: Tensor, anchors: Tensor, candidates: Tensor) -> Tensor:
+        # Guesses past the last accepted one weigh in the verdict, so their noise is spent too.
+        return uniform(mix(keys, anchors[:, None]), Stream.DRAFT, candidates)
+
+    def decided(self, logits: Tensor, nodes: Nodes, keys: Tensor) -> Tensor:
+        drawn = nodes.candidates.shape[1]
+        if not drawn:
+            return super().decided(logits, nodes, keys)
+        guesses = nodes.tokens[:, 1 : drawn + 1]
+        p = warp(logits[:, : drawn + 1], self.sampling).softmax(dim=-1)
         q = torch.zeros_like(p)  # stays 0 after the last guess, where the redraw is from p itself
-        q[:, :-1].scatter_(
-            -1, proposal.candidates, warp(proposal.logits, self.sampling).softmax(-1)
-        )
-        guesses = proposal.guesses[..., None]
-        test = uniform(keys[:, :-1], Stream.ACCEPT, guesses)
-        accepted = leading((test * q.gather(-1, guesses) < p.gather(-1, guesses))[..., 0])
+        q[:, :-1].scatter_(-1, nodes.candidates, nodes.chances)
+        ratios = (p.gather(-1, guesses[..., None]) / q.gather(-1, guesses[..., None]))[..., 0]
+        weights = [torch.ones_like(ratios[:, 0])]
+        for ratio in ratios.unbind(1):
+            weights.append((weights[-1] * ratio).clamp(max=1))
+        weight = torch.stack(weights, dim=1)  # the chance that each prefix stands
+        residuals = (weight[..., None] * p - q).clamp_(min=0)
+        mass = residuals.sum(dim=-1)
+        depths = torch.arange(drawn + 1, device=p.device)
+        test = uniform(keys[:, 0], Stream.ACCEPT, depths)
+        passed = (test * (mass + 1 - weight) < mass) | (weight == 1)
+        accepted = (passed * depths).amax(dim=-1)
 
         stop = torch.arange(len(p), device=p.device), accepted
-        residual = (p[stop] - q[stop]).clamp(min=0)
-        residual = torch.where(residual.sum(dim=-1, keepdim=True) > 0, residual, p[stop])
-        tokens = pad(proposal.guesses, (0, 1))
-        tokens[stop] = draw(residual.log(), keys[stop], Stream.TARGET)
-        return tokens, accepted + 1
+        residual = torch.where(mass[stop][:, None] > 0, residuals[stop], p[stop])
+        redrawn = draw(residual.log(), keys[stop], Stream.TARGET)
+        tokens = torch.where(depths < accepted[:, None], pad(guesses, (0, 1)), OPEN)
+        tokens = tokens.scatter(1, accepted[:, None], redrawn[:, None])
+        return pad(tokens, (0, keys.shape[1] - drawn - 1), value=OPEN)
 
 
-def rule_for(sampling: Sampling) -> Rule:
+def rule_for(sampling: Sampling) -> Coupled:
     if sampling.verify == "rejection" and sampling.temperature > 0:
         return Rejection(sampling)
     return Coupled(sampling)

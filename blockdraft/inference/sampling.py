@@ -4,6 +4,7 @@ The noise is a hash, not a generator's stream, so it cannot depend on the draft,
 order of passes (Daliri et al., arXiv 2408.07978).
 """
 
+import math
 from enum import IntEnum
 
 import torch
@@ -44,15 +45,25 @@ def uniform(keys: Tensor, stream: Stream, tokens: Tensor) -> Tensor:
     return shift(bits, 12).double().add_(0.5).mul_(2.0**-52)
 
 
-def draw(scores: Tensor, keys: Tensor, stream: Stream, tokens: Tensor | None = None) -> Tensor:
-    """An index drawn from softmax(scores), whose columns are `tokens`. [.., k] -> [..]"""
-    if tokens is None:
-        tokens = torch.arange(scores.shape[-1], device=scores.device)
-    return (scores - uniform(keys, stream, tokens).log_().neg_().log_()).argmax(dim=-1)
+def gumbel(noise: Tensor) -> Tensor:
+    """From uniform noise, in place."""
+    return noise.log_().neg_().log_().neg_()
+
+
+def draw(scores: Tensor, keys: Tensor, stream: Stream) -> Tensor:
+    """A token drawn from softmax(scores). [.., vocabulary] -> [..]"""
+    tokens = torch.arange(scores.shape[-1], device=scores.device)
+    return gumbel(uniform(keys, stream, tokens)).add_(scores).argmax(dim=-1)
+
+
+def penalized(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    """The repetition penalty (Keskar et al., 2019), on the tokens of the prompt and the answer."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def warp(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Apply temperature, top-k and top-p, in transformers' order. [.., k] -> [.., k]"""
+    """Apply temperature, top-k, top-p and min-p, in transformers' order. [.., k] -> [.., k]"""
     scores = logits.double()
     scores = (scores - scores.amax(dim=-1, keepdim=True)) / sampling.temperature
     count = scores.shape[-1]
@@ -65,4 +76,6 @@ def warp(logits: Tensor, sampling: Sampling) -> Tensor:
         mass = (ranked - scores.logsumexp(dim=-1, keepdim=True)).exp().cumsum(dim=-1)
         last = (mass[..., :-1] < sampling.top_p).sum(dim=-1, keepdim=True)
         scores = scores.masked_fill(scores < ranked.gather(-1, last), -torch.inf)
+    if sampling.min_p:  # the best score is 0
+        scores = scores.masked_fill(scores < math.log(sampling.min_p), -torch.inf)
     return scores

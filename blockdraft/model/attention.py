@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -27,20 +27,24 @@ class Pass:
     masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
     def mask(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
-        """The additive causal mask. [batch, 1, groups * width, end]"""
+        """The additive mask: a token sees those that lead to it. [batch, 1, groups * width, end]"""
         if (window, groups) not in self.masks:
-            positions = self.span.positions[:, None, :, None]
-            keys = torch.arange(self.span.end, device=positions.device)
-            hidden = keys > positions
+            span, positions = self.span, self.span.positions[:, None, :, None]
+            keys = torch.arange(span.end, device=positions.device).expand(len(positions), -1)
+            hidden = keys[:, None, None] > span.slots[:, None, :, None]
+            if span.ancestors is not None:
+                own = span.slots[:, None, None].expand_as(span.ancestors[:, None])
+                hidden.scatter_(-1, own, ~span.ancestors[:, None])
+                keys = keys.scatter(-1, span.slots, span.positions)
             if window is not None:
-                hidden |= keys <= positions - window
+                hidden |= keys[:, None, None] <= positions - window
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
             self.masks[window, groups] = mask.repeat(1, 1, groups, 1)
         return self.masks[window, groups]
 
 
 def attend(
-    module: nn.Module,
+    module: Any,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -53,7 +57,7 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """[batch, heads, width, dim] -> [batch, width, heads, dim]"""
-    layer: Any = module.layer_idx
+    layer = module.layer_idx
     span, cache = blockdraft_pass.span, blockdraft_pass.cache
     window = blockdraft_pass.windows[layer]
     batch, heads, width, dim = queries.shape

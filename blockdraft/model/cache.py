@@ -1,5 +1,6 @@
 """Keys and values, allocated once. To roll back is to write at an earlier position."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,17 +10,19 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Span:
-    """Where the tokens of one pass lie in a cache."""
+    """Where the tokens of one pass lie in a cache. A tree's nodes may share a position."""
 
     rows: slice
+    slots: Tensor  # [batch, width], consecutive
     positions: Tensor  # [batch, width]
-    end: int  # one past the last position, known without asking the device
+    end: int  # past the last slot, known without asking the device
+    ancestors: Tensor | None = None  # [batch, width, width]: what each node of a tree sees
 
     @classmethod
     def at(cls, row: int, starts: Sequence[int], width: int, device: torch.device) -> "Span":
         """`width` tokens from each start, in consecutive rows from `row` on."""
-        positions = torch.tensor(starts)[:, None] + torch.arange(width)
-        return cls(slice(row, row + len(starts)), positions.to(device), max(starts) + width)
+        slots = (torch.tensor(starts)[:, None] + torch.arange(width)).to(device)
+        return cls(slice(row, row + len(starts)), slots, slots, max(starts) + width)
 
 
 class KVCache:
@@ -28,6 +31,18 @@ class KVCache:
     def __init__(self, rows: int, capacity: int) -> None:
         self.rows, self.capacity = rows, capacity
         self.layers: dict[int, list[Tensor]] = {}  # keys and values: [rows, heads, capacity, dim]
+        self.pools: list[Tensor] = []  # the same memory, with a first axis over like tensors
+
+    def alike(self, rows: int, capacity: int) -> "KVCache":
+        """An empty cache for the same layers, pooled so that one copy moves a token in all."""
+        cache, stored = KVCache(rows, capacity), [t for each in self.layers.values() for t in each]
+        shapes = Counter((tensor.shape[1], tensor.shape[3]) for tensor in stored)
+        for (heads, dim), count in shapes.items():
+            cache.pools.append(stored[0].new_zeros(count, rows, heads, capacity, dim))
+        views = dict(zip(shapes, map(iter, cache.pools), strict=True))
+        for layer, tensors in self.layers.items():
+            cache.layers[layer] = [next(views[each.shape[1], each.shape[3]]) for each in tensors]
+        return cache
 
     def write(self, layer: int, span: Span, keys: Tensor, values: Tensor) -> None:
         """Store keys and values, each [batch, heads, width, dim]."""
@@ -36,7 +51,8 @@ class KVCache:
                 new.new_zeros(self.rows, new.shape[1], self.capacity, new.shape[3])
                 for new in (keys, values)
             ]
-        index = span.positions[:, None, :, None]
+            self.pools += [stored[None] for stored in self.layers[layer]]
+        index = span.slots[:, None, :, None]
         for stored, new in zip(self.layers[layer], (keys, values), strict=True):
             stored[span.rows].scatter_(2, index.expand_as(new), new)
 
@@ -44,12 +60,17 @@ class KVCache:
         keys, values = self.layers[layer]
         return keys[span.rows, :, : span.end], values[span.rows, :, : span.end]
 
+    def reorder(self, span: Span, order: Tensor) -> None:
+        """Put these nodes of a tree first, in this order. [batch, count]"""
+        rows = torch.arange(span.rows.start, span.rows.stop, device=order.device)[:, None]
+        sources, destinations = span.slots.gather(1, order), span.slots[:, : order.shape[1]]
+        for pool in self.pools:
+            pool[:, rows, :, destinations] = pool[:, rows, :, sources]
+
     def move(self, source: int, destination: int, length: int) -> None:
         """Give a sequence another row, so that the rows in use stay consecutive."""
-        for tensors in self.layers.values():
-            for stored in tensors:
-                stored[destination, :, :length] = stored[source, :, :length]
+        for pool in self.pools:
+            pool[:, destination, :, :length] = pool[:, source, :, :length]
 
     def bytes_per_token(self) -> int:
-        total = sum(stored.nbytes for tensors in self.layers.values() for stored in tensors)
-        return total // (self.rows * self.capacity)
+        return sum(pool.nbytes for pool in self.pools) // (self.rows * self.capacity)

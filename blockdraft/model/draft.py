@@ -135,6 +135,7 @@ class Draft(nn.Module):
         hidden, dflash2 = config.hidden_size, config.dflash2
         self.config = config
         self.recompute = False  # activation checkpointing
+        self.shortlist: list[int] | None = None  # the tokens that its training covered, if known
         self.fc = nn.Linear(len(config.target_layer_ids) * hidden, hidden, bias=False)
         self.hidden_norm = Norm(hidden, config.norm_eps)
         self.rotary = Rotary(config)

@@ -131,8 +131,10 @@ def load_model(name: str, dtype: torch.dtype | str) -> Any:
     return model
 
 
-def load_target(name: str, precision: Precision = "auto", sharded: bool = False) -> Target:
+def load_target(
+    name: str, precision: Precision = "auto", sharded: bool = False, generic: bool = False
+) -> Target:
     if sharded and ranks.count() == 1:
         raise InputError("--shard-target needs several processes. Start with `accelerate launch`.")
     name, device = locate(name, "--target"), default_device()
-    return Target(load_model(name, pick_dtype(precision, device)), name, device, sharded)
+    return Target(load_model(name, pick_dtype(precision, device)), name, device, sharded, generic)

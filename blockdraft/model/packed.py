@@ -1,7 +1,8 @@
-"""Frozen linear layers in oneDNN's own weight layout.
+"""Frozen fp32 linear layers, packed once for an x86 CPU.
 
 A CPU's default matmul repacks the weights in every call, which costs as much as the product when
-a pass has only a block's few rows. Packing once makes such a pass nearly as cheap as one token's.
+a pass has only a block's few rows. And such a pass waits on memory: weights that were published in
+16 bits are kept in 16, and FBGEMM widens them to fp32 as it multiplies.
 """
 
 import platform
@@ -10,28 +11,58 @@ import torch
 from torch import Tensor, nn
 
 TYPICAL_ROWS = 16
+FP32_ROUNDING = 2.0**-25
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), TYPICAL_ROWS)
-        self.bias = linear.bias
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+        self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
 
 
+class HalfLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        self.product = torch.ops.quantized.linear_dynamic_fp16.default
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.product(inputs, self.packed)
+
+
+def fits_half(weight: Tensor) -> bool:
+    """Whether fp16 loses less of these weights than fp32 loses of any number."""
+    has_kernel = torch.backends.quantized.engine in ("x86", "fbgemm")
+    has_kernel &= hasattr(torch.ops.quantized, "linear_prepack_fp16")
+    return has_kernel and bool(weight.dist(weight.half()) <= FP32_ROUNDING * weight.norm())
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
+    gains = (
+        weight.is_cpu
+        and weight.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+        and platform.machine() in ("x86_64", "AMD64")
+    )
+    weight, bias = weight.detach(), None if bias is None else bias.detach()
+    if gains:
+        return HalfLinear(weight, bias) if fits_half(weight) else PackedLinear(weight, bias)
+    plain = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    plain.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        plain.bias = nn.Parameter(bias, requires_grad=False)
+    return plain
+
+
 def packed(module: nn.Module) -> nn.Module:
-    """Swap the linear layers in `module` that gain from packing: fp32 ones on an x86 CPU."""
+    """Swap the linear layers in `module` that gain from packing."""
     if type(module) is nn.Linear:
-        gains = (
-            module.weight.is_cpu
-            and module.weight.dtype == torch.float32
-            and torch.backends.mkldnn.is_available()
-            and platform.machine() in ("x86_64", "AMD64")
-        )
-        return PackedLinear(module) if gains else module
+        swapped = packed_linear(module.weight, module.bias)
+        return module if type(swapped) is nn.Linear else swapped
     for name, child in module.named_children():
         setattr(module, name, packed(child))
     return module

@@ -13,6 +13,7 @@ from blockdraft import ranks
 from blockdraft.errors import InputError, first_line
 from blockdraft.model import attention
 from blockdraft.model.cache import KVCache, Span
+from blockdraft.model.decoders import FusedDecoder, GenericDecoder, can_fuse
 from blockdraft.model.identity import Identity
 from blockdraft.model.packed import packed
 from blockdraft.model.shape import TargetShape, unsupported
@@ -53,16 +54,24 @@ class Target:
     """A frozen transformers model. It takes the model over: do not use the model afterwards."""
 
     def __init__(
-        self, model: Any, name: str, device: torch.device | None = None, sharded: bool = False
+        self,
+        model: Any,
+        name: str,
+        device: torch.device | None = None,
+        sharded: bool = False,
+        generic: bool = False,
     ) -> None:
-        """If `sharded`, each rank holds a part of every layer, and gathers it for each pass."""
+        """If `sharded`, each rank holds a part of every layer, and gathers it for each pass.
+
+        `generic` keeps transformers' own layers where fused ones could take their place.
+        """
         model.eval().requires_grad_(False)
         self.shape = TargetShape.of(name, model.config)
         self.identity, self.stop_ids = Identity.of(name, model), stop_ids_of(model)
-        self.layers = layers_of(model, self.shape.layers, name)
+        layers = layers_of(model, self.shape.layers, name)
         self.device, self.sharded = device or model.device, sharded
         if sharded:
-            shard(model.get_decoder(), self.layers, self.device)
+            shard(model.get_decoder(), layers, self.device)
         model.to(self.device)
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()  # raw, unscaled
         self.head_weight: Tensor = model.get_output_embeddings().weight.detach()
@@ -74,9 +83,15 @@ class Target:
         expected = model(probe, use_cache=False).logits
         model.set_attn_implementation(attention.NAME)
         self.head = packed(model.get_output_embeddings())
-        self.backbone = model.get_decoder() if sharded else packed(model.get_decoder())
+        self.is_fused = can_fuse(model.config) and not (sharded or generic)
+        self.decoder: FusedDecoder | GenericDecoder
+        if self.is_fused:
+            self.decoder = FusedDecoder(model.get_decoder())
+        else:
+            backbone = model.get_decoder() if sharded else packed(model.get_decoder())
+            self.decoder = GenericDecoder(backbone, layers)
         try:
-            self.cache_bytes_per_token = self._check_rollback(probe, expected)
+            self.probed = self._check_rollback(probe, expected)
         except (TypeError, AttributeError, RuntimeError) as error:
             raise unsupported(name, f"it fails on our cache ({first_line(error)})") from error
 
@@ -117,26 +132,15 @@ class Target:
     def _run(
         self, ids: Tensor, span: Span, cache: KVCache | None, taps: tuple[int, ...]
     ) -> tuple[Tensor, Tensor]:
-        tapped: dict[nn.Module, Tensor] = {}
+        # A block may overhang the context. What lies past it is never accepted.
+        positions = span.positions.clamp(max=self.shape.context_limit - 1)
+        shared = attention.Pass(span, cache, self.shape.windows)
+        hidden, tapped = self.decoder(ids, positions, shared, taps)
+        tapped[self.shape.layers - 1] = hidden  # transformers gives the last layer's state normed
+        return hidden, torch.cat([tapped[tap] for tap in taps], -1) if taps else hidden[..., :0]
 
-        def keep(layer: nn.Module, _: Any, output: Any) -> None:
-            tapped[layer] = output[0] if isinstance(output, tuple) else output
-
-        hooks = [self.layers[tap].register_forward_hook(keep) for tap in taps]
-        try:
-            hidden = self.backbone(
-                input_ids=ids,
-                # A block may overhang the context. What lies past it is never accepted.
-                position_ids=span.positions.clamp(max=self.shape.context_limit - 1),
-                use_cache=False,
-                blockdraft_pass=attention.Pass(span, cache, self.shape.windows),
-            ).last_hidden_state
-        finally:
-            for hook in hooks:
-                hook.remove()
-        tapped[self.layers[-1]] = hidden  # transformers gives the last layer's state normed
-        features = [tapped[self.layers[tap]] for tap in taps]
-        return hidden, torch.cat(features, dim=-1) if taps else hidden[..., :0]
+    def new_cache(self, rows: int, capacity: int) -> KVCache:
+        return self.probed.alike(rows, capacity)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return shape_logits(self.head(hidden), self.shape.output_multiplier, self.shape.softcap)
@@ -147,10 +151,10 @@ class Target:
         if self.device.type == "cuda":
             memory = torch.cuda.get_device_properties(self.device).total_memory
             budget = int(min(GPU_CACHE_SHARE * memory, (memory - self.resident_bytes) / 2))
-        return max(1, budget // (capacity * self.cache_bytes_per_token))
+        return max(1, budget // (capacity * self.probed.bytes_per_token()))
 
-    def _check_rollback(self, probe: Tensor, expected: Tensor) -> int:
-        """Prove on this very model that a rollback is exact. Returns the cache's bytes a token."""
+    def _check_rollback(self, probe: Tensor, expected: Tensor) -> KVCache:
+        """Prove on this very model that a rollback is exact. Returns the cache that it filled."""
         half = probe.shape[1] // 2
         cache = KVCache(1, 2 * half)
         self(probe[:, :half], Span.at(0, [0], half, self.device), cache)
@@ -161,4 +165,4 @@ class Target:
         tolerance = 0.2 if self.dtype == torch.bfloat16 else 1e-3
         if len(cache.layers) != self.shape.layers or not error < tolerance:
             raise unsupported(self.identity.name, "its logits change after a rollback")
-        return cache.bytes_per_token()
+        return cache

@@ -15,6 +15,7 @@ from blockdraft.data.sources import read_source
 from blockdraft.errors import InputError
 from blockdraft.eval.measure import measure
 from blockdraft.inference.loop import Decoder, Request
+from blockdraft.inference.pair import tuned
 from blockdraft.model.chat import Chat, Refused
 from blockdraft.pipeline.train import data_folder
 from blockdraft.train import checkpoint
@@ -68,22 +69,24 @@ class EvalStage:
     max_new_tokens: int
     max_length: int | None = None
     timed: int | None = None
+    tree_nodes: int | None = None
 
     def run(
         self, decoder: Decoder, domains: dict[str, list[list[int]]], budget: Budget
     ) -> dict[str, Any]:
         seed, target = self.sampling.seed or 0, decoder.target
         limit = self.max_length or target.shape.context_limit
-        results = {}
+        results, fast = {}, tuned(decoder, self.tree_nodes)
         for name, prompts in domains.items():
             requests = [
                 Request(prompt, max(1, min(self.max_new_tokens, limit - len(prompt))), seed + n)
                 for n, prompt in enumerate(prompts)
             ]
-            results[name] = measure(name, decoder, requests, self.timed, budget)
+            results[name] = measure(name, decoder, fast, requests, self.timed, budget)
         settings = {
             **asdict(replace(self.sampling, seed=seed)),
             "max_new_tokens": self.max_new_tokens,
+            "tree_nodes": self.tree_nodes,
             "block_size": decoder.block_size,
             "target": target.identity.name,
             "dtype": str(target.dtype).removeprefix("torch."),

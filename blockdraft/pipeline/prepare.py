@@ -35,6 +35,7 @@ from blockdraft.model.loading import load_model, load_shape, load_tokenizer, loc
 from blockdraft.model.target import stop_ids_of
 from blockdraft.pipeline.job import Job, describe
 
+NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0}  # a manifest holds only other values
 MAX_LENGTH = 4096
 
 
@@ -81,10 +82,11 @@ class PrepareStage:
             "max_length": max_length,
             "max_new_tokens": max_new_tokens,
             **{key: getattr(sampling, key) for key in ("temperature", "top_p", "top_k")},
+            **{k: getattr(sampling, k) for k in NEUTRAL if getattr(sampling, k) != NEUTRAL[k]},
         }
         if stored:
             advice = f" `blockdraft train --out {job.folder}` trains on what is prepared."
-            refuse_changes(stored.settings, settings, folder, advice)
+            refuse_changes(NEUTRAL | stored.settings, NEUTRAL | settings, folder, advice)
         if server is None:
             target = job.target(self.target)
             identity, stop_ids = target.identity, target.stop_ids

@@ -37,10 +37,10 @@ def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, 
     target, manifest = job.target(prepare.target), Manifest.agreed(data)
     settings = manifest.settings
     tokens = min(DEFAULT_NEW_TOKENS, settings["max_new_tokens"])
-    # At the least, one prompt is decoded with the draft and without.
+    # At the least, one prompt is decoded on a chain, tuned and plainly.
     eval_seconds = max(
         min(EVAL_SHARE * 60 * (job.budget.minutes or 0), MOST_EVAL_SECONDS),
-        2.2 * tokens * pass_seconds(target, 1),
+        3.5 * tokens * pass_seconds(target, 1),
     )
     steps = train.run(job, earlier + eval_seconds + SPARE_SECONDS)
     prepared = manifest.counts["prompts"]

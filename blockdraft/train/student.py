@@ -148,4 +148,5 @@ class Student(nn.Module):
                 tensors[f"{name}.weight"] = as_stored(tensors[f"{name}.weight"])
         draft = Draft(self.draft.config)
         draft.load_state_dict(tensors)
+        draft.shortlist = self.shortlist.tolist()
         return draft

@@ -30,7 +30,8 @@ def test_an_answer_loops_when_under_80_percent_of_its_windows_are_distinct(perio
 
 
 def test_plain_decoding_scores_exactly_one():
-    result = measure("", Decoder(tiny.target(), rule_for(Sampling())), [REQUEST], 0, Budget(None))
+    plain = Decoder(tiny.target(), rule_for(Sampling()))
+    result = measure("", plain, plain, [REQUEST], 0, Budget(None))
     assert (result["acceptance_length"], result["target_passes"]) == (1.0, 199)
 
 
@@ -50,7 +51,7 @@ def test_in_bf16_the_report_lists_exactly_the_answers_that_differ():
     requests = [Request(tiny.ids(6, seed).tolist(), 200) for seed in range(2)]
     ours, plain = decoder.answers(requests), Decoder(target, decoder.rule).answers(requests)
     differing = [a.index + 1 for a, b in zip(ours, plain, strict=True) if a.tokens != b.tokens]
-    found = measure("", decoder, requests, None, Budget(None))["differences"]
+    found = measure("", decoder, decoder, requests, None, Budget(None))["differences"]
     assert [each["prompt"] for each in found] == differing
     assert all(each["logit_gap"] < 0.1 for each in found)
 
@@ -66,5 +67,12 @@ def test_eval_gives_one_entry_for_each_file_as_a_table_and_as_json(cli, trained,
     assert domain["acceptance_length"] == (domain["tokens"] - 6) / domain["target_passes"] > 1.5
     assert domain["acceptance_length"] == pytest.approx(1 + sum(domain["acceptance_by_position"]))
     assert domain["speedup"] == domain["tokens_per_second"] / domain["plain_tokens_per_second"]
+    tuned = domain["tuned"]
+    assert (tuned.keys(), tuned["prompts"], tuned["differences"]) == (
+        domain.keys() - {"tuned"},
+        2,
+        [],
+    )
+    assert tuned["acceptance_length"] > 1
     row = next(line for line in shown.out.splitlines() if "[b]again" in line)
     assert f"{domain['acceptance_length']:.2f}" in row

@@ -67,7 +67,7 @@ def test_an_export_decodes_the_same_tokens_and_still_guesses_them(format, cli, t
     export(cli, trained / "draft", format, tmp_path)
     prompts = [f"Count to {n}" + "!" * (n % 7) for n in range(8)]
     speculators = (Speculator.from_pretrained(each) for each in (trained / "draft", tmp_path))
-    whole, packed = (speculator.generate(prompts, 16) for speculator in speculators)
+    whole, packed = (speculator.generate(prompts, 16, chain=True) for speculator in speculators)
     assert [result.tokens for result in whole] == [result.tokens for result in packed]
     passes = [sum(len(result.produced) for result in results) for results in (whole, packed)]
     assert passes[1] < 1.3 * passes[0] < 8 * 15

@@ -77,7 +77,7 @@ def test_the_reference_loads_a_trained_draft_and_accepts_the_same_tokens(trained
     speculator, longest = Speculator.from_pretrained(trained / "draft"), 0
     for text in ("Count to 1!", "Count to 9!!", "Something new"):
         prompt = speculator._pair.encode(text)
-        (ours,) = speculator.generate([prompt], max_new_tokens=24)
+        (ours,) = speculator.generate([prompt], max_new_tokens=24, chain=True)
         expected = reference_result(theirs, model, prompt, 24, [tiny.END])
         assert (ours.tokens, ours.produced) == expected
         longest = max(longest, *ours.produced)

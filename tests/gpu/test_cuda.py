@@ -7,6 +7,7 @@ from accelerate.state import AcceleratorState
 
 from blockdraft.config import Sampling
 from blockdraft.inference.loop import Decoder, Request
+from blockdraft.inference.planner import Planner
 from blockdraft.inference.rules import rule_for
 from blockdraft.model.block_attention import attend, block_sparse, visibility
 from blockdraft.model.target import Target
@@ -38,12 +39,14 @@ def test_block_sparse_attention_and_its_gradients_equal_the_dense_mask():
 @pytest.mark.parametrize("verify", ["coupled", "rejection"])
 @pytest.mark.parametrize("temperature", [0.0, 0.8])
 def test_decoding_gives_the_tokens_that_the_cpu_gives(temperature, verify):
-    rule, found = rule_for(Sampling(temperature, 0.9, verify=verify)), []
+    rule, found = rule_for(Sampling(temperature, 0.9, verify=verify, repetition_penalty=1.1)), []
     requests = [Request(tiny.ids(3 + seed, seed).tolist(), 24, seed) for seed in range(5)]
     for device in ("cpu", "cuda"):
         target = tiny.target(tiny.model().double().to(device))
-        answers = Decoder(target, rule, tiny.draft(target).to(device)).answers(requests, 3)
-        found.append([answer.tokens for answer in answers])
+        planner = Planner() if verify == "coupled" else None
+        decoder = Decoder(target, rule, tiny.draft(target).to(device), planner)
+        found.append([answer.tokens for answer in decoder.answers(requests, 3)])
+    assert decoder.idle.graphs.recorded
     assert found[0] == found[1]
 
 

@@ -2,17 +2,26 @@
 
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from blockdraft.config import Sampling
+from blockdraft.inference.lattice import Lattice
 from blockdraft.inference.loop import Decoder, Request
-from blockdraft.inference.rules import Coupled, Proposal, Rejection, rule_for
-from blockdraft.inference.sampling import noise_keys, warp
+from blockdraft.inference.planner import Planner
+from blockdraft.inference.rules import Coupled, Nodes, Rejection, rule_for
+from blockdraft.inference.sampling import gumbel, noise_keys, warp
+from blockdraft.inference.tree import Tree, as_arrays
 from tests import tiny
 
 VERIFY = ["coupled", "rejection"]
@@ -23,7 +32,8 @@ def reference_probabilities(logits, sampling):
     scores = TemperatureLogitsWarper(sampling.temperature)(None, logits.double())
     if sampling.top_k:
         scores = TopKLogitsWarper(sampling.top_k)(None, scores)
-    return TopPLogitsWarper(sampling.top_p)(None, scores).softmax(dim=-1)
+    scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+    return MinPLogitsWarper(sampling.min_p)(None, scores).softmax(dim=-1)
 
 
 def p_value(outcomes, probabilities):
@@ -37,7 +47,7 @@ def p_value(outcomes, probabilities):
     return chisquare(observed[expected > 0], expected[expected > 0]).pvalue
 
 
-def sequence_p_value(rule, architecture="dflash2"):
+def sequence_p_value(rule, architecture="dflash2", nodes=None):
     """Sample whole answers through the loop, against every sequence's exact probability."""
     model = tiny.model(vocab_size=TOKENS, initializer_range=0.15, num_hidden_layers=1)
     sequences = torch.tensor(list(product(range(TOKENS), repeat=LENGTH)))
@@ -51,7 +61,7 @@ def sequence_p_value(rule, architecture="dflash2"):
     for weight in draft.candidate_selector.parameters() if draft.candidate_selector else ():
         weight *= 0.4  # a draft that is sure of itself would hardly be sampled
     requests = [Request(PROMPT, LENGTH, seed) for seed in range(2000)]
-    answers = Decoder(target, rule, draft).answers(requests, batch_size=500)
+    answers = Decoder(target, rule, draft, nodes and Planner(nodes=nodes)).answers(requests, 500)
     assert {count for answer in answers for count in answer.produced} == {1, 2, 3}
     tokens = torch.tensor([answer.tokens for answer in answers])
     return p_value(tokens @ TOKENS ** torch.arange(LENGTH).flip(0), exact)
@@ -59,27 +69,33 @@ def sequence_p_value(rule, architecture="dflash2"):
 
 @pytest.mark.parametrize("verify", VERIFY)
 @pytest.mark.parametrize(
-    ("architecture", "filters"),
-    [("dflash2", {"temperature": 1.0}), ("dflash", {"temperature": 0.8, "top_k": 3, "top_p": 0.9})],
+    ("architecture", "nodes", "filters"),
+    [
+        ("dflash2", None, {"temperature": 1.0, "draft_temperature": 0.6}),
+        ("dflash2", 6, {"temperature": 1.2, "top_k": 3, "top_p": 0.9}),
+        ("dflash", None, {"temperature": 0.8, "top_k": 3, "top_p": 0.9, "min_p": 0.3}),
+    ],
 )
-def test_sampled_sequences_follow_the_exact_distribution(verify, architecture, filters):
-    assert sequence_p_value(rule_for(Sampling(verify=verify, **filters)), architecture) > 0.001
+def test_sampled_sequences_follow_the_exact_distribution(verify, architecture, nodes, filters):
+    assert (
+        sequence_p_value(rule_for(Sampling(verify=verify, **filters)), architecture, nodes) > 0.001
+    )
 
 
 class GuessesByArgmax(Rejection):
     """Wrong: the acceptance test uses a q that the guess was not drawn from."""
 
-    def guess(self, logits, candidates, keys):
-        return logits.argmax(dim=-1)
+    def draft_noise(self, keys, anchors, candidates):
+        return torch.full(candidates.shape, 0.5)
 
 
 class KeepsEveryFirstGuess(Coupled):
     """Wrong: the first guess stands whatever the target chose."""
 
-    def verify(self, logits, proposal, keys):
-        tokens, counts = super().verify(logits, proposal, keys)
-        tokens[:, : proposal.guesses[:, :1].shape[1]] = proposal.guesses[:, :1]
-        return tokens, counts
+    def decided(self, logits, nodes, keys):
+        tokens = super().decided(logits, nodes, keys)
+        tokens[:, : nodes.tokens[:, 1:2].shape[1]] = nodes.tokens[:, 1:2]
+        return tokens
 
 
 @pytest.mark.parametrize("wrong", [GuessesByArgmax, KeepsEveryFirstGuess])
@@ -87,14 +103,35 @@ def test_the_same_test_fails_for_a_wrong_rule(wrong):
     assert sequence_p_value(wrong(Sampling(temperature=1.0))) < 1e-6
 
 
-def one_round(rule, p, q, candidates, draws):
-    """One guess and its verification, for many seeds."""
-    keys = noise_keys(torch.arange(draws), torch.arange(2).expand(draws, 2))
-    candidates = torch.tensor(candidates).expand(draws, -1)
-    logits = torch.tensor(q).log()[candidates]
-    guesses = candidates.gather(-1, rule.guess(logits, candidates, keys[:, 0])[:, None])
-    proposal = Proposal(guesses, candidates[:, None], logits[:, None])
-    return rule.verify(torch.tensor(p).log().expand(draws, 2, -1), proposal, keys)
+def one_round(rule, p, q, candidates, draws, slots=1):
+    """A chain of guesses and its verification, for many seeds. p and q hold at every position."""
+    keys = noise_keys(torch.arange(draws), torch.arange(slots + 1).expand(draws, -1))
+    candidates = torch.tensor(candidates).expand(draws, slots, -1)
+    noise = gumbel(rule.draft_noise(keys[:, :-1], torch.zeros_like(keys[:, 0]), candidates))
+    scores = torch.tensor(q).log()[candidates].double()
+    places = (scores + rule.draft_temperature * noise).argmax(dim=-1, keepdim=True)
+    lattice = Lattice(
+        candidates[0].numpy(),
+        scores[0, :, None].numpy(),
+        np.zeros(slots),
+        noise[0].numpy(),
+        rule.draft_temperature,
+    )
+    assert lattice.chain() == places[0, :, 0].tolist()
+    fields = as_arrays([Tree.chain(0, lattice, is_drawn=True)], slots + 1)
+    nodes = Nodes(*(torch.from_numpy(x).expand(draws, *x.shape[1:]) for x in fields))
+    nodes = nodes._replace(
+        tokens=torch.cat([nodes.tokens[:, :1], candidates.gather(-1, places)[..., 0]], dim=1)
+    )
+    chosen = rule.verify(torch.tensor(p).log().expand(draws, slots + 1, -1), nodes, keys, False)
+    return chosen, nodes.path(chosen)[1]
+
+
+def test_block_verification_keeps_more_than_leviathans_rule_would():
+    """The example of Sun et al., where verifying token by token keeps 10/9."""
+    rule = rule_for(Sampling(1.0, verify="rejection"))
+    _, counts = one_round(rule, (1 / 3, 2 / 3), (2 / 3, 1 / 3), [0, 1], 100_000, slots=2)
+    assert float(counts.float().mean()) - 1 == pytest.approx(11 / 9, abs=0.01)
 
 
 @pytest.mark.parametrize("verify", VERIFY)
@@ -114,23 +151,29 @@ def test_a_token_follows_the_target_however_the_guess_is_drawn(verify, p, q, can
 
 @pytest.mark.parametrize(("verify", "agreement"), [("coupled", 0.63), ("rejection", 0.70)])
 def test_guesses_stand_as_often_as_theory_says(verify, agreement):
-    rule = rule_for(Sampling(1.0, verify=verify))
+    rule = rule_for(Sampling(1.0, verify=verify, draft_temperature=1))
     _, counts = one_round(rule, (0.5, 0.3, 0.2), (0.2, 0.3, 0.5), [2, 0, 1], 100_000)
     assert float((counts == 2).float().mean()) == pytest.approx(agreement, abs=0.01)
 
 
 @pytest.mark.parametrize("verify", VERIFY)
-@pytest.mark.parametrize(("q", "count"), [((0.01, 0.01, 0.98), 1), ((0.41, 0.39, 0.2), 2)])
+@pytest.mark.parametrize(("q", "count"), [((0.01, 0.01, 0.98), 1), ((0.41, 0.39, 0.01), 2)])
 def test_top_p_keeps_tokens_in_the_nucleus_after_rejection_and_acceptance(verify, q, count):
-    rule = rule_for(Sampling(0.1, top_p=0.9, verify=verify))
+    rule = rule_for(Sampling(0.1, top_p=0.9, verify=verify, draft_temperature=0.1))
     tokens, counts = one_round(rule, (0.41, 0.39, 0.2), q, [0, 1, 2], 1000)
     assert (counts == count).all()
     assert set(tokens[:, :count].flatten().tolist()) == {0, 1}
 
 
-@given(st.integers(0, 999), st.floats(0.05, 3), st.floats(0.01, 1), st.integers(0, 60))
-def test_filters_equal_those_of_transformers(seed, temperature, top_p, top_k):
+@given(
+    st.integers(0, 999),
+    st.floats(0.05, 3),
+    st.floats(0.01, 1),
+    st.integers(0, 60),
+    st.floats(0, 0.9),
+)
+def test_filters_equal_those_of_transformers(seed, temperature, top_p, top_k, min_p):
     logits = 3 * torch.randn(4, 50, generator=torch.Generator().manual_seed(seed))
-    sampling = Sampling(temperature, top_p, top_k)
+    sampling = Sampling(temperature, top_p, top_k, min_p=min_p)
     ours = warp(logits, sampling).softmax(dim=-1)
     torch.testing.assert_close(ours, reference_probabilities(logits, sampling))

@@ -1,4 +1,10 @@
+import json
+import shutil
+from itertools import zip_longest
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from blockdraft import InputError, Speculator
@@ -30,6 +36,48 @@ def test_a_seed_gives_the_text_of_plain_decoding(speculator, target_folder):
     assert ours[0] == ours[2] != ours[1]
 
 
+@given(st.integers(0, 99), st.integers(0, 20), st.integers(1, 4))
+def test_a_stream_and_a_stop_string_give_the_text_of_a_whole_answer(speculator, seed, start, size):
+    """The tiny target's tokens are bytes, so its characters and stops often span several."""
+    options = {"temperature": 0.5, "seed": seed, "repetition_penalty": 1.1}
+    (whole,) = speculator.generate(["Count to 3!!!"], 30, **options, chain=True)
+    assert "".join(speculator.stream("Count to 3!!!", 30, **options)) == whole.text
+    stop = whole.text[start : start + size].rstrip("\ufffd") or "never"
+    (cut,) = speculator.generate(["Count to 3!!!"], 30, stop=["unmet", stop], **options)
+    assert cut.text == whole.text.split(stop)[0]
+    assert cut.tokens == whole.tokens[: len(cut.tokens)]
+    assert stop not in tiny.tokenizer().decode(cut.tokens[:-1]).rstrip("\ufffd")
+    assert "".join(speculator.stream("Count to 3!!!", 30, stop=stop, **options)) == cut.text
+
+
+def test_two_streams_can_be_read_in_turns(speculator):
+    streams = [speculator.stream(prompt, 16) for prompt in ("Hi", "Count to 4")]
+    texts = ["".join(pieces) for pieces in zip(*zip_longest(*streams, fillvalue=""), strict=True)]
+    assert texts == [result.text for result in speculator.generate(["Hi", "Count to 4"], 16)]
+
+
+def test_under_rejection_a_seed_repeats_its_answer(speculator):
+    found = [speculator.generate(["Hi"], 16, 1.0, seed=3, verify="rejection") for _ in range(3)]
+    assert found[0] == found[1] == found[2]
+
+
+def test_the_shortlist_is_optional_and_a_wrong_one_is_named(speculator, trained, tmp_path):
+    folder, expected = (
+        shutil.copytree(trained / "draft", tmp_path / "draft"),
+        speculator.generate(["Hi"], 8),
+    )
+    for tokens in ([5, 9, 200], None):
+        (folder / "shortlist.json").write_text(json.dumps({"tokens": tokens}))
+        if tokens is None:
+            (folder / "shortlist.json").unlink()
+        assert (
+            Speculator.from_pretrained(folder).generate(["Hi"], 8)[0].tokens == expected[0].tokens
+        )
+    (folder / "shortlist.json").write_text('{"tokens": [999]}')
+    with pytest.raises(InputError, match=r"shortlist\.json"):
+        Speculator.from_pretrained(folder)
+
+
 def test_without_a_seed_each_answer_is_fresh(speculator):
     first, second = speculator.generate(["Hi", "Hi"], 16, temperature=5.0)
     assert first.tokens != second.tokens
@@ -46,6 +94,11 @@ def test_without_a_seed_each_answer_is_fresh(speculator):
         ({"temperature": -1}, "temperature must be at least 0"),
         ({"top_p": 0}, "top-p must be above 0"),
         ({"max_new_tokens": 0}, "max-new-tokens must be at least 1"),
+        ({"stop": [""]}, "not empty"),
+        ({"min_p": 2}, "min-p must be at most 1"),
+        ({"tree_nodes": 65}, "tree-nodes must be at most 64"),
+        ({"tree_nodes": 4, "chain": True}, "verifies no tree"),
+        ({"batch_size": 0}, "batch-size must be at least 1"),
         ({"verify": "loose"}, "coupled or rejection"),
     ],
 )

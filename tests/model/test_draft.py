@@ -5,10 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from blockdraft.config import Sampling
 from blockdraft.data.batches import Anchored, collate
 from blockdraft.inference.proposer import Proposer
-from blockdraft.inference.rules import rule_for
 from blockdraft.model.cache import KVCache, Span
 from tests import tiny
 
@@ -52,7 +50,9 @@ def test_training_and_decoding_give_the_same_logits(student, tmp_path):
     batch = batch_of(student, sample, tmp_path)
     for anchor, expected in zip(ANCHORS.tolist(), training_logits(student, batch), strict=True):
         proposer, span = proposer_at(student, batch.features, anchor)
-        hidden = proposer.states(sample.ids[anchor][None], span, torch.tensor([4]))
+        hidden = proposer.states(
+            sample.ids[anchor][None], span.slots[:, 0], span, torch.tensor([4])
+        )
         torch.testing.assert_close(student.target.head(hidden)[0], expected, atol=1e-4, rtol=1e-4)
 
 
@@ -89,16 +89,17 @@ def test_in_training_the_selector_sees_only_the_token_before_each_slot(tmp_path)
         assert (student(only)[0] != student(only._replace(previous=changed))[0]) == sees_it
 
 
-def test_in_decoding_the_selector_scores_as_in_training_after_its_own_guess(tmp_path):
+def test_in_decoding_the_selector_scores_as_in_training_after_any_candidate(tmp_path):
     student, sample = tiny.shaken(tiny.student(tiny.target())), tiny.sample(3, 13)
     batch = batch_of(student, sample, tmp_path, torch.tensor([5]))
     proposer, span = proposer_at(student, batch.features, 5)
-    anchor, keys = sample.ids[5:6], torch.zeros(1, 4, dtype=torch.long)
-    proposal = proposer.propose(anchor, span, torch.tensor([4]), rule_for(Sampling()), keys)
-    previous, candidates = torch.cat([anchor, proposal.guesses[0, :-1]]), proposal.candidates[0]
+    proposal = proposer.propose(sample.ids[5:6], span.slots[:, 0], span, torch.tensor([4]))
+    candidates = proposal.candidates[0]
+    previous = torch.cat([sample.ids[5:6], candidates[:-1, 2]])
     scores = student.draft.candidate_selector(student.states(batch)[0, 0], previous, candidates)
-    expected = training_logits(student, batch)[0].gather(-1, candidates) + scores
-    torch.testing.assert_close(proposal.logits[0], expected, atol=1e-3, rtol=1e-4)
+    logits = training_logits(student, batch)[0].gather(-1, candidates)
+    torch.testing.assert_close(proposal.scores[0, :, 2], logits + scores, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(proposal.scores[0, :, -1], logits, atol=1e-3, rtol=1e-4)
 
 
 def test_a_cast_to_bf16_leaves_the_rotary_frequencies_whole():

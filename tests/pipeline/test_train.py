@@ -34,7 +34,7 @@ def test_a_draft_that_overfits_one_answer_has_whole_blocks_accepted(architecture
     cli("prepare", "--target", target, "--data", data, "--max-new-tokens", 33, "--out", out)
     flags = "--steps", 80, "--global-batch", 1, "--block-size", 4, "--learning-rate", 0.02
     cli("train", "--out", out, "--architecture", architecture, *flags)
-    (result,) = Speculator.from_pretrained(out / "draft").generate(["Hi"], 33)
+    (result,) = Speculator.from_pretrained(out / "draft").generate(["Hi"], 33, chain=True)
     assert len(set(result.tokens)) > 10
     assert sum(result.produced) / len(result.produced) >= 3.5
 
