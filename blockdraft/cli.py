@@ -50,6 +50,7 @@ COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
     ),
     "export": ("write a draft with quantized weights", (config.ExportSettings,)),
 }
+REPEATED = ("stop",)  # one value a flag, or the list would swallow the prompt
 POSITIONAL = ("prompt", "source")
 USAGE = "\n".join(
     [
@@ -89,6 +90,8 @@ def make_parser(command: str, positionals: bool = True) -> Parser:
             continue
         if item.type is bool:
             options = {"action": "store_true"}
+        elif name in REPEATED and positionals:
+            options = {"type": str, "action": "append"}
         elif item_type(item):
             options = {"type": item_type(item), "nargs": "+"}
         elif item.type == str | None:  # as typed: a folder may be called 2024, or null
@@ -131,7 +134,8 @@ def parse(command: str, arguments: Sequence[str]) -> Options:
     parser = make_parser(command)
     values = parser.parse_args(arguments)
     if values.config is not None:
-        parser.set_defaults(read_config(values.config, command))
+        stored = read_config(values.config, command).items()
+        parser.set_defaults({k: v for k, v in stored if not (k in REPEATED and values[k])})
         values = parser.parse_args(arguments)
     return Options(
         group(**{item.name: values[item.name] for item in fields(group)})

@@ -230,7 +230,7 @@ class EvalSettings(Settings):
 class GenerateSettings(Settings):
     prompt: str = setting("", "the user's message")
     draft: str | None = setting(None, "a hub name or a folder; without one, decode plainly")
-    stop: list[str] | None = setting(None, "end the answer before any of these strings")
+    stop: list[str] | None = setting(None, "end the answer before this string; repeat it for more")
     chain: bool = setting(False, "verify the draft's own chain, as engines do: no tree, no copying")
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from blockdraft import Speculator
 from blockdraft.cli import COMMANDS, parse
-from blockdraft.config import RunSettings, TrainSettings
+from blockdraft.config import GenerateSettings, RunSettings, TrainSettings
 from tests import tiny
 
 MISTAKES = {
@@ -85,6 +85,13 @@ def test_generate_streams_the_text_of_the_python_api(cli, trained):
     shown = cli("generate", "--draft", trained / "draft", *flags, "Count to 2")
     speculator = Speculator.from_pretrained(trained / "draft")
     assert shown.out == speculator.generate(["Count to 2"], 40, 0.7, 0.9, seed=3)[0].text + "\n"
+
+
+def test_stop_flags_repeat_and_override_the_file(tmp_path):
+    (config := tmp_path / "stops.yaml").write_text("stop: [a, b]")
+    for flags, stops in (([], ["a", "b"]), (["--stop", "1", "--stop", "null"], ["1", "null"])):
+        settings = parse("generate", ["--config", str(config), *flags, "Hi"])[GenerateSettings]
+        assert (settings.stop, settings.prompt) == (stops, "Hi")
 
 
 def test_inspect_shows_what_trains_and_keeps_text_as_text(cli, target_folder, tmp_path):

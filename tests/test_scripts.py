@@ -25,11 +25,29 @@ def test_the_example_answers_its_prompts(script, trained):
     assert script("inference/python_api.py", trained / "draft").count("target passes") == 2
 
 
-def test_the_benchmark_compares_like_answers(script, trained, prompts):
+def test_the_benchmark_of_peers_compares_like_answers(script, trained, target_folder, prompts):
     flags = "--draft", trained / "draft", "--prompts", prompts, "--max-new-tokens", 16, "--timed", 3
-    results = json.loads(script("eval/against_transformers.py", *flags))
-    assert results["overall"]["identical_answers"] == 3
-    assert results["domains"]["counting"]["acceptance_length"] > 1.5
+    results = json.loads(script("eval/against_peers.py", *flags, "--assistant", target_folder))
+    same = results["overall"]["same_as_plain"]
+    assert {"generate", "lookup", "assisted", "dflash", "default"} < set(same)
+    assert set(same.values()) == {3}
+
+
+def test_the_check_of_seeds_finds_no_difference(script, trained, prompts):
+    flags = "--draft", trained / "draft", "--prompts", prompts, "--limit", 9, "--temperatures", 0.7
+    results = json.loads(script("eval/same_seed.py", *flags))["temperatures"]["0.7"]
+    assert [way["different"] for way in results.values()] == [0] * 5
+
+
+def test_the_benchmark_of_rules_measures_each(script, trained, prompts):
+    flags = "--draft", trained / "draft", "--prompts", prompts, "--limit", 4, "--temperature", 0.1
+    assert min(json.loads(script("eval/sampling_rules.py", *flags)).values()) > 1
+
+
+def test_the_gpu_benchmark_of_decoding_runs_on_a_tiny_target(script):
+    results = json.loads(script("train/decode_speed.py", "--tiny", "--length", 16, "--steps", 2))
+    assert results["share_of_measured_bandwidth"] > 0
+    assert results["speculative_over_plain"] > 0
 
 
 @pytest.mark.parametrize("form", ["wheel", "git"])

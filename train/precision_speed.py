@@ -11,7 +11,7 @@ from functools import partial
 from statistics import median
 
 import torch
-from throughput import QWEN3_4B, TINY, WARM_STEPS, random_target, random_trainer, seconds
+from throughput import QWEN3_8B, TINY, WARM_STEPS, random_target, random_trainer, seconds
 from torch import Tensor
 
 from blockdraft.config import LOW_PRECISIONS, Precision, QuantSettings
@@ -21,8 +21,6 @@ from blockdraft.model.loading import default_device
 from blockdraft.model.target import Target
 from blockdraft.model.trace import Trace
 from blockdraft.train.trainer import GPU_RECIPE
-
-QWEN3_8B = QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288}
 
 
 def step_seconds(

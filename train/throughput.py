@@ -33,6 +33,7 @@ from blockdraft.train.trainer import GPU_RECIPE, Recipe, Trainer
 
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
 QWEN3_4B |= {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 151_936}
+QWEN3_8B = QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288}
 TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4}
 TINY |= {"num_attention_heads": 8, "head_dim": 16, "vocab_size": 256}
 PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12}  # dense bf16

@@ -82,9 +82,11 @@ def decode_share(
     to_time, requests = ranks.share(requests[:most_timed]), ranks.share(requests)
     if not requests:
         return [], []
-    decoders = decoder, tuned, replace(decoder, draft=None)
-    for each in decoders if to_time else ():  # a kernel's first call is slow
-        timed(each, replace(requests[0], max_new_tokens=min(3, requests[0].max_new_tokens)))
+    plain = replace(decoder, draft=None)
+    # A kernel's first call is slow, and on a GPU each new shape is recorded.
+    warm = requests[0].max_new_tokens if decoder.target.device.type == "cuda" else 3
+    for each in (decoder, tuned, plain) if to_time else ():
+        timed(each, replace(requests[0], max_new_tokens=min(warm, requests[0].max_new_tokens)))
     rounds: list[Round] = []
     answers: list[Answer] = []
     begun, allowed = time.monotonic(), budget.left()
@@ -102,7 +104,9 @@ def decode_share(
             spent = time.monotonic() - begun
             if rounds and spent * (1 + 1 / len(rounds)) > TIMED_SHARE * allowed:
                 break
-            rounds.append(Round(*(timed(each, request) for each in decoders)))
+            chain = timed(decoder, request)
+            fast = chain if tuned is decoder else timed(tuned, request)
+            rounds.append(Round(chain, fast, timed(plain, request)))
             answers.append(rounds[-1].chain.answer)
             report()
         rest = requests[len(answers) :]
@@ -148,5 +152,7 @@ def measure(
     with decoder.target.in_step():
         answers, rounds = decode_share(name, decoder, tuned, requests, most_timed, budget)
     result = summary(decoder, answers, [(r.chain, r.plain) for r in rounds], decoder.block_size)
+    if tuned is decoder:
+        return result
     answers, pairs = [r.tuned.answer for r in rounds], [(r.tuned, r.plain) for r in rounds]
     return result | {"tuned": summary(tuned, answers, pairs, decoder.block_size)}

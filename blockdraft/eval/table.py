@@ -31,7 +31,7 @@ def print_table(domains: dict[str, dict[str, Any]]) -> None:
         rows = {name: domain}
         if domain["looping_answers"]:
             rows["  without loops"] = domain["without_loops"]
-        if tuned := domain.get("tuned"):  # a report of an earlier release has none
+        if tuned := domain.get("tuned"):
             rows["  tree and copying"] = tuned
         for label, row in rows.items():
             cells = (cell(row[key], style) for key, (_, style) in COLUMNS.items())

@@ -11,7 +11,8 @@ from blockdraft.inference.rules import OPEN
 from blockdraft.inference.step import Row, Stepper
 from blockdraft.inference.tree import Tree
 
-WIDTHS = (1, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 48, 64)  # few, as each may need a graph
+WIDTHS = (1, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 48, 64)
+GRAPHED_WIDTHS = (1, 4, 16, 32, 64)  # few, as each takes a recording
 MEASURED = (1, 4, 8, 12, 16, 24, 32, 64, 128, 256, 512)  # tokens
 DEAREST = 2.5  # times a plain step; past it, time grows in a straight line
 CONTEXT = 192
@@ -23,6 +24,7 @@ class Costs:
     seconds: tuple[float, ...]
     draft_seconds: float  # for one row
     block_size: int
+    widths: tuple[int, ...] = WIDTHS  # to choose from
 
     @classmethod
     def measure(cls, stepper_for: Callable[[int, int], Stepper], block_size: int) -> "Costs":
@@ -46,9 +48,11 @@ class Costs:
             seconds.append(timed(MEASURED[len(seconds)]))
         tokens = MEASURED[: len(seconds)]
         seconds = [min(first, timed(count)) for count, first in zip(tokens, seconds, strict=True)]
-        plain, drafted = np.min([(timed(1), timed(1, drafting=True)) for _ in range(3)], axis=0)
-        rising = accumulate(reversed([min(seconds[0], plain), *seconds[1:]]), min)
-        return cls(tokens, tuple(rising)[::-1], max(0, drafted - plain), block_size)
+        plain, drafted = np.array([(timed(1), timed(1, drafting=True)) for _ in range(5)]).T
+        draft = max(0, float(np.median(drafted / plain)) - 1) * plain.min()
+        rising = accumulate(reversed([min(seconds[0], *plain), *seconds[1:]]), min)
+        widths = GRAPHED_WIDTHS if steppers[1].graphs else WIDTHS
+        return cls(tokens, tuple(rising)[::-1], draft, block_size, widths)
 
     def step(self, tokens: int) -> float:
         slope = (self.seconds[-1] - self.seconds[0]) / (self.tokens[-1] - 1)

@@ -12,13 +12,14 @@ from blockdraft.inference.costs import WIDTHS, Costs
 from blockdraft.inference.lattice import Lattice
 from blockdraft.inference.planner import Plan, Planner, Start
 from blockdraft.inference.rules import Coupled
-from blockdraft.inference.step import GRAPHED_LENGTH, Outcome, Row, Stepper
+from blockdraft.inference.step import Outcome, Row, Stepper, can_graph
 from blockdraft.inference.tree import Tree
 from blockdraft.model.cache import Span
 from blockdraft.model.draft import Draft
 from blockdraft.model.target import Target
 from blockdraft.model.trace import Trace
 
+GRAPHED_CAPACITY = 1024  # room to spare, so that later requests can use the same graphs
 SPECULATIVE_BATCH = 8  # with a block in each row, a few rows already fill a pass
 
 
@@ -72,27 +73,20 @@ class Decoder:
         )
         if not waiting:
             return
-        planner, active = self.planner, list[Answer]()
+        planner = self.planner
         if planner and planner.nodes is None and planner.costs is None:
             planner.costs = Costs.measure(self._new_stepper, self.block_size)
         overhang = max(self.block_size, WIDTHS[-1] if planner else 0)
         capacity = max(len(a.request.prompt) + a.room for a in waiting) + overhang
-        rows = min(batch_size, len(waiting), self.target.rows_that_fit(capacity))
+        rows = min(batch_size, len(waiting))
+        if can_graph(self.target, rows, self.record):
+            capacity += -capacity % GRAPHED_CAPACITY
+        rows = min(rows, self.target.rows_that_fit(capacity))
         stepper = self._take_stepper(rows, capacity)
-        while waiting or active:
-            ended = next((row for row, answer in enumerate(active) if answer.done), len(active))
-            if waiting and ended < rows:
-                active[ended : ended + 1] = [self._prefill(waiting.popleft(), ended, stepper)]
-                yield active[ended]
-            elif ended < len(active):
-                last = active.pop()
-                if ended < len(active):
-                    active[ended] = last
-                    stepper.move(len(active), ended, last.row.anchor)
-            else:
-                self._step(active, stepper)
-                yield from active
-        self.idle = stepper if stepper.graphs else None
+        try:
+            yield from self._serve(waiting, rows, stepper)
+        finally:  # a stream may be left unread
+            self.idle = stepper if stepper.graphs else None
 
     def decode(self, requests: Sequence[Request], batch_size: int = 1) -> Iterator[Answer]:
         """Yield answers as they end."""
@@ -115,15 +109,29 @@ class Decoder:
         if idle and idle.cache.rows >= rows and idle.cache.capacity >= capacity:
             return idle
         del idle
-        spare = -capacity % (4 * GRAPHED_LENGTH) if self.target.device.type == "cuda" else 0
-        return self._new_stepper(rows, capacity + spare)
+        return self._new_stepper(rows, capacity)
+
+    def _serve(self, waiting: deque[Answer], rows: int, stepper: Stepper) -> Iterator[Answer]:
+        active: list[Answer] = []
+        while waiting or active:
+            ended = next((row for row, answer in enumerate(active) if answer.done), len(active))
+            if waiting and ended < rows:
+                active[ended : ended + 1] = [self._prefill(waiting.popleft(), ended, stepper)]
+                yield active[ended]
+            elif ended < len(active):
+                last = active.pop()
+                if ended < len(active):
+                    active[ended] = last
+                    stepper.move(len(active), ended, last.row.anchor)
+            else:
+                self._step(active, stepper)
+                yield from active
 
     def _prefill(self, answer: Answer, row: int, stepper: Stepper) -> Answer:
         prompt, planner = answer.request.prompt, self.planner
         answer.history = History(prompt) if planner and planner.copying else None
-        self._emit(
-            answer, stepper.prefill(prompt, row, answer.row, not planner or planner.drafting)
-        )
+        drafting = not planner or planner.drafting
+        self._emit(answer, stepper.prefill(prompt, row, answer.row, drafting))
         return answer
 
     def _step(self, active: list[Answer], stepper: Stepper) -> None:
@@ -132,7 +140,7 @@ class Decoder:
         outcomes = stepper.step(trees, [answer.row for answer in active], width, drafting)
         for answer, tree, outcome in zip(active, trees, outcomes, strict=True):
             answer.produced.append(self._emit(answer, outcome))
-            if self.planner:
+            if self.planner and self.planner.nodes is None:
                 tree.learn(outcome.tokens)
 
     def _plan(self, active: list[Answer]) -> Plan:

@@ -16,13 +16,12 @@ UNNAMED = -4.0  # the log-chance of such a token, against that of all the draft'
 # What the weights are for. A copied token's offset is at COPIED plus its match's bit length.
 DRAFT, SHARE, NONE_AT_ROOT, NONE_BELOW, NOT_COPIED = range(5)
 COPIED = NOT_COPIED
-# Learned on held-out answers of the default run.
-WITH_DRAFT = (0.8, 0.5, 0.5, 0.5, 0.0, 1.0, 2.0, 2.5, 3.0, 3.5, 4.0)
-WITHOUT_DRAFT = (0.0, 1.0, 0.0, 0.0, 0.0, -1.0, 0.0, 0.7, 1.3, 2.0, 2.5)
+# Between the fits to the default run's held-out answers at temperatures 0 and 1.
+WITH_DRAFT = (0.55, 1.05, -0.4, -0.3, -1.95, 0.65, 2.1, 3.2, 4.3, 4.4, 5.2)
+WITHOUT_DRAFT = (0.0, 1.05, -0.35, -0.4, 0.0, -1.05, 0.1, 0.75, 1.7, 1.8, 3.0)
 
-Evidence = tuple[
-    float, float, int
-]  # the draft's log-chance, the log of the votes' share, an offset
+# The draft's log-chance, the log of the votes' share, and the place of an offset.
+Evidence = tuple[float, float, int]
 Options = dict[int, Evidence]  # by token; OPEN stands for every other
 
 

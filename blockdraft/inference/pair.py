@@ -44,14 +44,21 @@ def for_decoding(draft: Draft, target: Target) -> Draft:
     return draft
 
 
-def tuned(decoder: Decoder, nodes: int | None = None, earlier: Planner | None = None) -> Decoder:
-    """The same decoder with trees and copying, and the measurements of an `earlier` planner."""
+def tuned(
+    decoder: Decoder, nodes: int | None = None, planners: dict[Any, Planner] | None = None
+) -> Decoder:
+    """The same decoder with trees and copying. `planners` keeps what they measure and learn."""
     # Under rejection the tokens depend on the tree, which must then not depend on the clock.
-    if decoder.draft is None or (decoder.rule.draws_chain and nodes is None):
+    if nodes is None and (decoder.draft is None or decoder.rule.draws_chain):
         return decoder
-    if earlier is None:
-        return replace(decoder, planner=Planner(Shortlist.of(decoder.draft, decoder.target), nodes))
-    return replace(decoder, planner=Planner(earlier.shortlist, nodes, costs=earlier.costs))
+    planners, sampling = {} if planners is None else planners, decoder.rule.sampling
+    work = sampling.temperature > 0, sampling.top_p < 1, sampling.repetition_penalty != 1, nodes
+    if work not in planners:
+        shortlist = next((each.shortlist for each in planners.values()), None)
+        if decoder.draft and not planners:
+            shortlist = Shortlist.of(decoder.draft, decoder.target)
+        planners[work] = Planner(shortlist, nodes)
+    return replace(decoder, planner=planners[work])
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,8 @@ class Pair:
     target: Target
     draft: Draft | None
     chat: Chat
-    decoders: dict[Any, Decoder] = field(default_factory=dict)  # the latest, with what they learned
+    planners: dict[Any, Planner] = field(default_factory=dict)
+    latest: dict[Any, Decoder] = field(default_factory=dict)  # only one, as it may hold a cache
 
     @classmethod
     def load(
@@ -100,12 +108,12 @@ class Pair:
         if chain and nodes is not None:
             raise InputError("--chain verifies no tree. Remove it, or --tree-nodes.")
         key = replace(sampling, seed=None), nodes, chain
-        if key not in self.decoders:
-            earlier = next((each.planner for each in self.decoders.values() if each.planner), None)
-            self.decoders.clear()
-            plain = Decoder(self.target, rule_for(sampling), self.draft)
-            self.decoders[key] = plain if chain else tuned(plain, nodes, earlier)
-        return self.decoders[key]
+        if (decoder := self.latest.get(key)) is None:
+            decoder = Decoder(self.target, rule_for(sampling), self.draft)
+            decoder = decoder if chain else tuned(decoder, nodes, self.planners)
+            self.latest.clear()
+            self.latest[key] = decoder
+        return decoder
 
     def encode(self, prompt: Any) -> list[int]:
         """A user message, a list of chat messages or a list of token ids, as checked ids."""

@@ -8,7 +8,7 @@ from math import log
 from typing import NamedTuple
 
 from blockdraft.inference.copying import History
-from blockdraft.inference.costs import WIDTHS, Costs
+from blockdraft.inference.costs import Costs
 from blockdraft.inference.lattice import Lattice
 from blockdraft.inference.odds import WITH_DRAFT, WITHOUT_DRAFT, Odds
 from blockdraft.inference.proposer import Shortlist
@@ -38,7 +38,8 @@ class Planner:
     """It learns as it goes, so one planner should serve many requests."""
 
     shortlist: Shortlist | None = None
-    nodes: int | None = None  # a fixed budget, the anchor included
+    # A fixed budget, the anchor included. Nothing is then timed or learned, so every run repeats.
+    nodes: int | None = None
     copying: bool = True
     costs: Costs | None = None
     with_draft: Odds = field(default_factory=lambda: Odds(list(WITH_DRAFT)))
@@ -66,11 +67,11 @@ class Planner:
     def _fastest(self, starts: Sequence[Start]) -> tuple[Plan, float]:
         """The width with the most expected tokens a second, and that speed."""
         assert self.costs is not None
-        drafted = any(start.lattice for start in starts)
+        drafted, widths = any(start.lattice for start in starts), self.costs.widths
         seconds, least = price_list(self.costs, len(starts), drafted)
-        trees = [self._grow(start, WIDTHS[-1], least, False) for start in starts]
+        trees = [self._grow(start, widths[-1], least, False) for start in starts]
         gains = list(accumulate(map(sum, zip_longest(*(t.chances for t in trees), fillvalue=0))))
-        speeds = {width: gains[min(width, len(gains)) - 1] / seconds[width] for width in WIDTHS}
+        speeds = {width: gains[min(width, len(gains)) - 1] / seconds[width] for width in widths}
         width = max(speeds, key=speeds.__getitem__)
         return Plan([tree.cut(width) for tree in trees], width), speeds[width]
 
@@ -85,5 +86,5 @@ class Planner:
 @lru_cache(maxsize=64)
 def price_list(costs: Costs, rows: int, drafted: bool) -> tuple[dict[int, float], float]:
     """The seconds of a step by its width, and the chance under which a node can hardly pay."""
-    seconds = {w: costs.step(rows * w) + drafted * costs.draft(rows) for w in WIDTHS}
+    seconds = {w: costs.step(rows * w) + drafted * costs.draft(rows) for w in costs.widths}
     return seconds, max(0.01, 0.5 * (seconds[16] / seconds[1] - 1) / 15)

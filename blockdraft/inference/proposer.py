@@ -62,14 +62,11 @@ class Proposer:
         count = config.dflash2.selector_top_k if config.dflash2 else DFLASH_CANDIDATES
         best, places = logits.topk(min(count, logits.shape[-1]))
         others = logits.scatter_(-1, places, -torch.inf).logsumexp(dim=-1)
-        candidates, scores = (
-            self.shortlist.ids[places] if self.shortlist else places,
-            best[:, :, None],
-        )
+        candidates = self.shortlist.ids[places] if self.shortlist else places
+        scores = best[:, :, None]
         if selector is not None:
             first = tokens[:, None, None].expand_as(candidates[:, :1])
             queries = selector.query(hidden[:, :, None], torch.cat([first, candidates[:, :-1]], 1))
-            scores = scores + pad(
-                queries @ selector.successor_codebook(candidates).mT, (0, 0, 0, 1)
-            )
+            pairs = queries @ selector.successor_codebook(candidates).mT
+            scores = scores + pad(pairs, (0, 0, 0, 1))
         return Proposal(candidates, scores, others)

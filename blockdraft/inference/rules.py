@@ -1,6 +1,7 @@
 """Verification rules: which token the target emits at each node of a tree of guesses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -11,7 +12,6 @@ from blockdraft.config import Sampling
 from blockdraft.inference.sampling import Stream, draw, mix, uniform, warp
 
 OPEN = -1  # no token
-COUPLED_DRAFT_SHARE = 1.0  # of the temperature
 
 
 class Nodes(NamedTuple):
@@ -50,10 +50,11 @@ class Coupled:
     sampling: Sampling
     draws_chain: ClassVar[bool] = False
 
-    @property
-    def draft_temperature(self) -> float:
+    @cached_property
+    def drafting(self) -> Sampling:
+        """How the draft samples."""
         own = self.sampling.draft_temperature
-        return self.sampling.temperature * COUPLED_DRAFT_SHARE if own is None else own
+        return self.sampling if own is None else replace(self.sampling, temperature=own)
 
     def draft_noise(self, keys: Tensor, anchors: Tensor, candidates: Tensor) -> Tensor:
         """Uniform noise for the draft's candidates. [batch, slots], [batch], [batch, slots, k]"""
@@ -94,11 +95,6 @@ class Rejection(Coupled):
     """
 
     draws_chain: ClassVar[bool] = True
-
-    @property
-    def draft_temperature(self) -> float:
-        own = self.sampling.draft_temperature
-        return self.sampling.temperature if own is None else own
 
     def draft_noise(self, keys: Tensor, anchors: Tensor, candidates: Tensor) -> Tensor:
         # Guesses past the last accepted one weigh in the verdict, so their noise is spent too.

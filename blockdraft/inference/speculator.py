@@ -96,10 +96,9 @@ class Speculator:
         chain: bool = False,
         **sampling: Any,
     ) -> Iterator[str]:
-        """One answer's text, piece by piece. The keywords are those of `generate`."""
-        decoder = self._pair.decoder(
-            Sampling(**sampling), Speculation(tree_nodes).tree_nodes, chain
-        )
+        """One answer's text, piece by piece. Sampling takes the keywords of `generate`."""
+        nodes = Speculation(tree_nodes).tree_nodes
+        decoder = self._pair.decoder(Sampling(**sampling), nodes, chain)
         stops, requests = self._requests([prompt], max_new_tokens, seed, stop)
         return stops.stream(decoder.updates(requests))
 

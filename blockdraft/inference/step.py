@@ -41,6 +41,10 @@ class Outcome(NamedTuple):
     trace: Trace | None
 
 
+def can_graph(target: Target, rows: int, record: tuple[int, ...]) -> bool:
+    return target.device.type == "cuda" and target.is_fused and rows <= GRAPHED_ROWS and not record
+
+
 class Stepper:
     """Holds the caches of a batch. `record` names the taps to trace, with no draft."""
 
@@ -60,8 +64,7 @@ class Stepper:
         has_penalty = rule.sampling.repetition_penalty != 1
         vocabulary = target.shape.vocab_size if has_penalty else 0
         self.seen = torch.zeros(size[0], vocabulary, dtype=torch.bool, device=self.device)
-        is_graphed = self.device.type == "cuda" and target.is_fused and not record
-        self.graphs = Graphs(self.device) if is_graphed and size[0] <= GRAPHED_ROWS else None
+        self.graphs = Graphs(self.device) if can_graph(target, size[0], record) else None
         self.lazy = self.device.type == "cpu"  # there, a look at a result is free
         self.shapes: list[torch.Size] = []  # of a row's lattice
         self.traced: Trace | None = None
@@ -174,7 +177,7 @@ class Stepper:
             if len(values) > 1 + width:
                 parts = zip(np.split(values[1 + width :], ends), self.shapes, strict=True)
                 candidates, scores, others, noise = (part.reshape(shape) for part, shape in parts)
-                lattice = Lattice(candidates, scores, others, noise, self.rule.draft_temperature)
+                lattice = Lattice(candidates, scores, others, noise, self.rule.drafting)
             trace = self.traced and Trace(*(part[index] for part in self.traced))
             outcomes.append(Outcome(tokens, lattice, trace))
         return outcomes

@@ -64,10 +64,8 @@ def grow(tree: Tree, sources: Sources, width: int, most_depth: int, least_chance
         parent, token = tree.parents[node], tree.tokens[node]
         depth, place, chance, matches = 0, 0, 1.0, history.matches if history else {}
         if node:
-            depth, chance = (
-                states[parent][0] + 1,
-                tree.chances[parent] * onward[parent].get(token, 0),
-            )
+            depth = states[parent][0] + 1
+            chance = tree.chances[parent] * onward[parent].get(token, 0)
             place = lattice.place(depth - 1, token) if lattice else 0
             matches = history.after(states[parent][2], token) if history else {}
         drafted = lattice.options(depth, place) if lattice and depth < lattice.slots else None

@@ -7,8 +7,10 @@ from accelerate.state import AcceleratorState
 
 from blockdraft.config import Sampling
 from blockdraft.inference.loop import Decoder, Request
+from blockdraft.inference.pair import for_decoding
 from blockdraft.inference.planner import Planner
 from blockdraft.inference.rules import rule_for
+from blockdraft.inference.step import Stepper
 from blockdraft.model.block_attention import attend, block_sparse, visibility
 from blockdraft.model.target import Target
 from blockdraft.train.backends import Backend, FullyShard
@@ -47,6 +49,19 @@ def test_decoding_gives_the_tokens_that_the_cpu_gives(temperature, verify):
         decoder = Decoder(target, rule, tiny.draft(target).to(device), planner)
         found.append([answer.tokens for answer in decoder.answers(requests, 3)])
     assert decoder.idle.graphs.recorded
+    assert found[0] == found[1]
+
+
+def test_in_bf16_graphs_give_the_tokens_of_eager_steps():
+    target, found = tiny.target(tiny.model().to("cuda", torch.bfloat16)), []
+    draft, rule = for_decoding(tiny.draft(target), target), rule_for(Sampling(0.8))
+    for graphed in (False, True):
+        decoder = Decoder(target, rule, draft, Planner(nodes=16))
+        stepper = decoder.idle = Stepper(target, rule, (1, 1024), draft)
+        if not graphed:
+            stepper.graphs.run = lambda _, step, inputs: step(*(x.cuda() for x in inputs))
+        found.append(decoder.answers([Request(tiny.ids(6).tolist(), 300)])[0].tokens)
+    assert stepper.graphs.recorded
     assert found[0] == found[1]
 
 

@@ -80,7 +80,7 @@ def with_a_perfect_draft(decoder, request, endless):
     for answer in decoder.updates([request]):
         right = np.array(endless[len(answer.tokens) :][:7])[:, None]
         zeros = np.zeros((7, 1))
-        answer.lattice = Lattice(right, zeros[:, None], zeros[:, 0] - 99, zeros, 0)
+        answer.lattice = Lattice(right, zeros[:, None], zeros[:, 0] - 99, zeros, Sampling())
     return answer
 
 

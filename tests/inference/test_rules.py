@@ -2,7 +2,6 @@
 
 from itertools import product
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -109,14 +108,9 @@ def one_round(rule, p, q, candidates, draws, slots=1):
     candidates = torch.tensor(candidates).expand(draws, slots, -1)
     noise = gumbel(rule.draft_noise(keys[:, :-1], torch.zeros_like(keys[:, 0]), candidates))
     scores = torch.tensor(q).log()[candidates].double()
-    places = (scores + rule.draft_temperature * noise).argmax(dim=-1, keepdim=True)
-    lattice = Lattice(
-        candidates[0].numpy(),
-        scores[0, :, None].numpy(),
-        np.zeros(slots),
-        noise[0].numpy(),
-        rule.draft_temperature,
-    )
+    places = (warp(scores, rule.drafting) + noise).argmax(dim=-1, keepdim=True)
+    parts = candidates[0], scores[0, :, None], torch.zeros(slots), noise[0]
+    lattice = Lattice(*(part.numpy() for part in parts), rule.drafting)
     assert lattice.chain() == places[0, :, 0].tolist()
     fields = as_arrays([Tree.chain(0, lattice, is_drawn=True)], slots + 1)
     nodes = Nodes(*(torch.from_numpy(x).expand(draws, *x.shape[1:]) for x in fields))
@@ -157,7 +151,7 @@ def test_guesses_stand_as_often_as_theory_says(verify, agreement):
 
 
 @pytest.mark.parametrize("verify", VERIFY)
-@pytest.mark.parametrize(("q", "count"), [((0.01, 0.01, 0.98), 1), ((0.41, 0.39, 0.01), 2)])
+@pytest.mark.parametrize(("q", "count"), [((0.01, 0.01, 0.98), 1), ((0.41, 0.39, 0.2), 2)])
 def test_top_p_keeps_tokens_in_the_nucleus_after_rejection_and_acceptance(verify, q, count):
     rule = rule_for(Sampling(0.1, top_p=0.9, verify=verify, draft_temperature=0.1))
     tokens, counts = one_round(rule, (0.41, 0.39, 0.2), q, [0, 1, 2], 1000)

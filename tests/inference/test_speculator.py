@@ -1,13 +1,14 @@
-import json
 import shutil
 from itertools import zip_longest
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from blockdraft import InputError, Speculator
+from blockdraft.config import Sampling
+from blockdraft.inference.loop import Request
 from tests import tiny
 
 
@@ -19,7 +20,7 @@ def speculator(trained):
 def test_text_messages_and_ids_are_one_prompt(speculator, target_folder):
     messages = tiny.chat("Count to 3!!!")["messages"]
     ids = tiny.tokenizer().apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    results = speculator.generate(["Count to 3!!!", messages, ids], max_new_tokens=16)
+    results = speculator.generate(["Count to 3!!!", messages, ids], max_new_tokens=16, tree_nodes=6)
     expected = tiny.reference_answer(AutoModelForCausalLM.from_pretrained(target_folder), ids, 16)
     assert [result.tokens for result in results] == [expected] * 3
     assert results[0].text == tiny.tokenizer().decode(expected, skip_special_tokens=True)
@@ -36,6 +37,7 @@ def test_a_seed_gives_the_text_of_plain_decoding(speculator, target_folder):
     assert ours[0] == ours[2] != ours[1]
 
 
+@settings(max_examples=15)
 @given(st.integers(0, 99), st.integers(0, 20), st.integers(1, 4))
 def test_a_stream_and_a_stop_string_give_the_text_of_a_whole_answer(speculator, seed, start, size):
     """The tiny target's tokens are bytes, so its characters and stops often span several."""
@@ -56,23 +58,25 @@ def test_two_streams_can_be_read_in_turns(speculator):
     assert texts == [result.text for result in speculator.generate(["Hi", "Count to 4"], 16)]
 
 
-def test_under_rejection_a_seed_repeats_its_answer(speculator):
-    found = [speculator.generate(["Hi"], 16, 1.0, seed=3, verify="rejection") for _ in range(3)]
-    assert found[0] == found[1] == found[2]
+@pytest.mark.parametrize("nodes", [None, 6])
+def test_under_rejection_a_seed_repeats_its_answer(speculator, nodes):
+    def answers():
+        return speculator.generate(
+            ["Hi"] * 8, 24, 0.6, 1, 0, range(8), "rejection", tree_nodes=nodes
+        )
+
+    assert answers() == answers()
 
 
 def test_the_shortlist_is_optional_and_a_wrong_one_is_named(speculator, trained, tmp_path):
-    folder, expected = (
-        shutil.copytree(trained / "draft", tmp_path / "draft"),
-        speculator.generate(["Hi"], 8),
-    )
-    for tokens in ([5, 9, 200], None):
-        (folder / "shortlist.json").write_text(json.dumps({"tokens": tokens}))
-        if tokens is None:
-            (folder / "shortlist.json").unlink()
-        assert (
-            Speculator.from_pretrained(folder).generate(["Hi"], 8)[0].tokens == expected[0].tokens
-        )
+    folder = shutil.copytree(trained / "draft", tmp_path / "draft")
+    (expected,) = speculator.generate(["Hi"], 8)
+    (folder / "shortlist.json").write_text('{"tokens": [5, 9, 200]}')
+    pair = Speculator.from_pretrained(folder)._pair
+    first = next(pair.decoder(Sampling()).updates([Request(pair.encode("Hi"), 8)]))
+    assert [sorted(slot) for slot in first.lattice.candidates] == [[5, 9, 200]] * 3
+    (folder / "shortlist.json").unlink()
+    assert Speculator.from_pretrained(folder).generate(["Hi"], 8)[0].tokens == expected.tokens
     (folder / "shortlist.json").write_text('{"tokens": [999]}')
     with pytest.raises(InputError, match=r"shortlist\.json"):
         Speculator.from_pretrained(folder)

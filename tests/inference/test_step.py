@@ -94,3 +94,13 @@ def test_a_recorded_step_gives_the_tokens_of_eager_ones(verify):
     assert found[0] == found[1]
     assert stepper.graphs.replays > 10
     assert len(stepper.graphs.recorded) <= 2  # for two rows, and for one
+
+
+def test_a_step_is_recorded_again_as_the_context_grows(monkeypatch):
+    monkeypatch.setattr("blockdraft.inference.step.GRAPHED_LENGTH", 12)
+    (target, draft), rule = pair("qwen3"), rule_for(Sampling(1.0))
+    graphed, requests = Decoder(target, rule, draft), [Request([0, 1], 18)]
+    stepper = graphed.idle = Stepper(target, rule, (1, 24), draft)
+    stepper.graphs, stepper.lazy, stepper.running = Traced(stepper), False, torch.no_grad
+    assert graphed.answers(requests)[0].tokens == Decoder(target, rule).answers(requests)[0].tokens
+    assert len(stepper.graphs.recorded) == 2

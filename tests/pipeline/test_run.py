@@ -36,7 +36,7 @@ def test_on_the_real_model_greedy_output_equals_transformers_generate(cli, tmp_p
     cli("prepare", *flags, "--data", data, "--max-new-tokens", 24)
     cli("train", *flags, "--steps", 25, "--global-batch", 1, "--loss-vocabulary", 512)
     speculator = Speculator.from_pretrained(tmp_path / "draft", precision="fp32")
-    results = speculator.generate(texts, max_new_tokens=48)
+    results = speculator.generate(texts, max_new_tokens=48, tree_nodes=8)
 
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_TARGET, dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)

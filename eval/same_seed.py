@@ -1,0 +1,69 @@
+"""Count the answers that differ from plain decoding of one prompt at a time, for the same seed."""
+
+import argparse
+import json
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from blockdraft.config import ColumnSettings, Sampling
+from blockdraft.console import note
+from blockdraft.inference.loop import SPECULATIVE_BATCH, Answer, Request
+from blockdraft.inference.pair import Pair, for_decoding
+from blockdraft.inference.planner import Planner
+from blockdraft.model.draft import Draft
+from blockdraft.pipeline.evaluate import first_turns, read_prompt_files
+
+UNTRAINED_NODES = 4  # fixed, or the planner would turn that draft off
+
+
+def compare(answers: list[Answer], expected: list[Answer]) -> dict[str, Any]:
+    produced = [count for answer in answers for count in answer.produced]
+    return {
+        "different": sum(a.tokens != b.tokens for a, b in zip(answers, expected, strict=True)),
+        "tokens": sum(len(answer.tokens) for answer in answers),
+        "tokens_per_pass": round(sum(produced) / max(1, len(produced)), 3),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--draft", required=True)
+    parser.add_argument("--prompts", required=True)
+    parser.add_argument("--limit", type=int, default=200)
+    parser.add_argument("--max-new-tokens", type=int, default=24)
+    parser.add_argument("--temperatures", type=float, nargs="+", default=[0.7, 1.0])
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    options = parser.parse_args()
+
+    (conversations,) = read_prompt_files([options.prompts], ColumnSettings(), []).values()
+    pair = Pair.load(options.draft, None, options.precision, None, None)
+    prompts = first_turns(conversations, pair.chat, pair.target.shape.context_limit, options.limit)
+    requests = [Request(ids, options.max_new_tokens, seed) for seed, ids in enumerate(prompts)]
+    assert pair.draft is not None
+    torch.manual_seed(0)
+    untrained = for_decoding(Draft(pair.draft.config).requires_grad_(False), pair.target)
+    results: dict[float, dict[str, Any]] = {}
+    for temperature in options.temperatures:
+        trained = pair.decoder(Sampling(temperature))
+        decoders = {
+            "no draft": replace(trained, draft=None, planner=None),
+            "trained": trained,
+            "untrained": replace(trained, draft=untrained, planner=Planner(nodes=UNTRAINED_NODES)),
+        }
+        expected, found = (
+            decoders["no draft"].answers(requests),
+            results.setdefault(temperature, {}),
+        )
+        for name, decoder in decoders.items():
+            for size in (1, SPECULATIVE_BATCH) if decoder.draft else (SPECULATIVE_BATCH,):
+                way = f"{name}, batch {size}"
+                found[way] = compare(decoder.answers(requests, size), expected)
+                note(f"{way} at {temperature}: {found[way]['different']} differ.")
+    settings = {"prompts": len(requests), "precision": options.precision}
+    print(json.dumps({**settings, "temperatures": results}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Decoding steps on one GPU, for a target of Qwen3-8B's shape with random weights.
+
+A plain step cannot beat reading the weights and the cache once. That limit is given for the
+device's stated bandwidth, and for a large sum in the same run. A speculative step verifies a tree
+as wide as the block, and drafts again; its time includes growing the tree.
+"""
+
+import argparse
+import json
+from functools import partial
+from statistics import median
+
+import torch
+from throughput import QWEN3_8B, TINY, random_target, seconds
+
+from blockdraft.config import DraftSettings, Sampling
+from blockdraft.inference.loop import Decoder, Request
+from blockdraft.inference.pair import for_decoding
+from blockdraft.inference.planner import Planner
+from blockdraft.inference.rules import rule_for
+from blockdraft.model.draft import Draft
+from blockdraft.model.draft_config import derive_config
+from blockdraft.model.loading import default_device
+
+BYTES_PER_SECOND = {"H100 PCIe": 2e12, "H100 NVL": 3.9e12, "H100": 3.35e12, "H200": 4.8e12}
+WARM_STEPS = 4  # the prefill, an eager step, the recording and a replay
+
+
+def step_seconds(decoder: Decoder, prompt: list[int], steps: int) -> float:
+    updates = decoder.updates([Request(prompt, (WARM_STEPS + steps) * decoder.block_size)])
+    times = [seconds(partial(next, updates)) for _ in range(WARM_STEPS + steps)]
+    return median(times[WARM_STEPS:])
+
+
+def read_bandwidth(device: torch.device, count: int) -> float:
+    values = torch.ones(count, device=device)
+    return values.nbytes / min(seconds(values.sum) for _ in range(10))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--length", type=int, default=1024, help="of the prompt")
+    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--tiny", action="store_true", help="only check that this script runs")
+    options, device = parser.parse_args(), default_device()
+    if device.type != "cuda" and not options.tiny:
+        print("Skipped: this benchmark needs a GPU.")
+        return
+
+    target, layer_weights = random_target(TINY if options.tiny else QWEN3_8B)
+    draft = for_decoding(Draft(derive_config(target.shape, DraftSettings(), 0, True)), target)
+    prompt = torch.randint(target.shape.vocab_size, (options.length,)).tolist()
+    rule, planner = rule_for(Sampling()), Planner(nodes=draft.config.block_size)
+    plain = step_seconds(Decoder(target, rule), prompt, options.steps)
+    speculative = step_seconds(Decoder(target, rule, draft, planner), prompt, options.steps)
+
+    read = layer_weights * target.dtype.itemsize + target.head_weight.nbytes
+    read += options.length * target.probed.bytes_per_token()
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+    stated = next((rate for key, rate in BYTES_PER_SECOND.items() if key in name), None)
+    measured = read_bandwidth(device, 2**20 if options.tiny else 2**30)
+    results = {
+        "device": name,
+        "plain_step_seconds": plain,
+        "share_of_stated_bandwidth": stated and read / plain / stated,
+        "share_of_measured_bandwidth": read / plain / measured,
+        "speculative_over_plain": speculative / plain,
+    }
+    print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
