@@ -38,6 +38,13 @@ SIZES = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 
 
 def tokenizer(template=TEMPLATE):
@@ -53,8 +60,12 @@ def tokenizer(template=TEMPLATE):
 
 def model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **SIZES | changes)
-    return AutoModelForCausalLM.from_config(config).eval()
+    own = DELTA_NET if family.startswith("qwen3_5") else {}
+    made = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | own | changes))
+    for name, weight in made.named_parameters():
+        if name.endswith("A_log"):  # as initialized, a state is forgotten within a token
+            weight.data.fill_(-3)
+    return made.eval()
 
 
 def target(source=None):

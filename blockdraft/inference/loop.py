@@ -144,12 +144,13 @@ class Decoder:
                 tree.learn(outcome.tokens)
 
     def _plan(self, active: list[Answer]) -> Plan:
-        starts = [Start(a.tokens[-1], a.room, a.lattice, a.history) for a in active]
+        may_branch = not self.target.shape.is_recurrent
+        starts = [Start(a.tokens[-1], a.room, a.lattice, a.history, may_branch) for a in active]
         if self.planner:
             return self.planner.plan(starts, self.rule.draws_chain)
         trees = [
             Tree.chain(anchor, lattice, self.rule.draws_chain) if lattice else Tree([anchor])
-            for anchor, _, lattice, _ in starts
+            for anchor, _, lattice, *_ in starts
         ]
         return Plan(trees, self.block_size)
 

@@ -26,6 +26,7 @@ class Start(NamedTuple):
     room: int
     lattice: Lattice | None
     history: History | None
+    may_branch: bool = True
 
 
 class Plan(NamedTuple):
@@ -79,7 +80,8 @@ class Planner:
         tree = Tree([start.anchor])
         if draws_chain and start.lattice:
             tree = Tree.chain(start.anchor, start.lattice, is_drawn=True)
-        sources = Sources(start.lattice, start.history, self.with_draft, self.without_draft)
+        odds = self.with_draft, self.without_draft
+        sources = Sources(start.lattice, start.history, *odds, start.may_branch)
         return grow(tree, sources, width, start.room - 1, least_chance)
 
 

@@ -125,6 +125,7 @@ class Stepper:
         if self.record:
             self.traced = Trace.of(features, logits)
         tokens, order, counts = self._choose(logits, nodes, rows, span)
+        self.cache.keep(span, counts if slots.shape[1] > 1 else None)
         if branches:
             kept = order[:, : int(counts.max())] if self.lazy else order
             self.cache.reorder(span, kept)

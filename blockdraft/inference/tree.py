@@ -50,6 +50,7 @@ class Sources(NamedTuple):
     history: History | None
     with_draft: Odds
     without_draft: Odds
+    may_branch: bool = True
 
 
 def grow(tree: Tree, sources: Sources, width: int, most_depth: int, least_chance: float) -> Tree:
@@ -75,6 +76,8 @@ def grow(tree: Tree, sources: Sources, width: int, most_depth: int, least_chance
         onward.append(odds.chances(options))
         tree.chances.append(chance)
         tree.judged.append((odds, options))
+        if not sources.may_branch:
+            waiting.clear()
         for child, share in onward[-1].items() if depth < most_depth else ():
             if child != OPEN and chance * share >= least_chance and (node, child) not in given:
                 heappush(waiting, (-chance * share, node, child))

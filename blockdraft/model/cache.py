@@ -1,7 +1,7 @@
 """Keys and values, allocated once. To roll back is to write at an earlier position."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +32,9 @@ class KVCache:
         self.rows, self.capacity = rows, capacity
         self.layers: dict[int, list[Tensor]] = {}  # keys and values: [rows, heads, capacity, dim]
         self.pools: list[Tensor] = []  # the same memory, with a first axis over like tensors
+        self.states: dict[int, list[Tensor]] = {}  # of recurrent layers, each [rows, ..]
+        # What the last pass would make of them, given how many of its tokens stand in each row.
+        self.pending: dict[int, Callable[[Tensor | None], list[Tensor]]] = {}
 
     def alike(self, rows: int, capacity: int) -> "KVCache":
         """An empty cache for the same layers, pooled so that one copy moves a token in all."""
@@ -60,6 +63,16 @@ class KVCache:
         keys, values = self.layers[layer]
         return keys[span.rows, :, : span.end], values[span.rows, :, : span.end]
 
+    def keep(self, span: Span, counts: Tensor | None = None) -> None:
+        """Move recurrent states past the first tokens of the last pass; by default, past all."""
+        while self.pending:
+            layer, after = self.pending.popitem()
+            found = after(counts)
+            if layer not in self.states:
+                self.states[layer] = [new.new_zeros(self.rows, *new.shape[1:]) for new in found]
+            for stored, new in zip(self.states[layer], found, strict=True):
+                stored[span.rows] = new
+
     def reorder(self, span: Span, order: Tensor) -> None:
         """Put these nodes of a tree first, in this order. [batch, count]"""
         rows = torch.arange(span.rows.start, span.rows.stop, device=order.device)[:, None]
@@ -71,6 +84,11 @@ class KVCache:
         """Give a sequence another row, so that the rows in use stay consecutive."""
         for pool in self.pools:
             pool[:, destination, :, :length] = pool[:, source, :, :length]
+        for state in (state for states in self.states.values() for state in states):
+            state[destination] = state[source]
+
+    def state_bytes(self) -> int:
+        return sum(state[0].nbytes for states in self.states.values() for state in states)
 
     def bytes_per_token(self) -> int:
         return sum(pool.nbytes for pool in self.pools) // (self.rows * self.capacity)

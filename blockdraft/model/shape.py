@@ -5,6 +5,8 @@ from typing import Any
 
 from blockdraft.errors import InputError
 
+HYBRID_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text")
+
 
 @dataclass(frozen=True)
 class TargetShape:
@@ -22,6 +24,7 @@ class TargetShape:
     windows: list[int | None]
     output_multiplier: float
     softcap: float | None
+    is_recurrent: bool = False  # in some layers
 
     @classmethod
     def of(cls, name: str, config: Any) -> "TargetShape":
@@ -33,7 +36,10 @@ class TargetShape:
         layers, heads = get("num_hidden_layers", 0), get("num_attention_heads")
         usual = "sliding_attention" if get("sliding_window") else "full_attention"
         kinds = get("layer_types", [usual] * layers)
-        others = sorted(set(kinds) - {"full_attention", "sliding_attention"})
+        known = {"full_attention", "sliding_attention"}
+        if text.model_type in HYBRID_FAMILIES and "full_attention" in kinds:
+            known.add("linear_attention")
+        others = sorted(set(kinds) - known)
         if others or not heads or config.is_encoder_decoder:
             raise unsupported(name, f"it has {', '.join(others) or config.model_type} layers")
         rope = get("rope_parameters", {})
@@ -54,11 +60,12 @@ class TargetShape:
             windows=[text.sliding_window if k == "sliding_attention" else None for k in kinds],
             output_multiplier=get("logit_scale", 1.0) / get("logits_scaling", 1.0),
             softcap=get("final_logit_softcapping"),
+            is_recurrent="linear_attention" in kinds,
         )
 
 
 def unsupported(name: str, reason: str) -> InputError:
     return InputError(
         f"The target {name} is not supported: {reason}. "
-        "Choose a decoder-only model with full or sliding attention."
+        "Choose a decoder-only model with full or sliding attention, or a Qwen3.5."
     )

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 from blockdraft import ranks
 from blockdraft.errors import InputError, first_line
-from blockdraft.model import attention
+from blockdraft.model import attention, recurrent
 from blockdraft.model.cache import KVCache, Span
 from blockdraft.model.decoders import FusedDecoder, GenericDecoder, can_fuse
 from blockdraft.model.identity import Identity
@@ -82,6 +82,8 @@ class Target:
         model.set_attn_implementation("eager")
         expected = model(probe, use_cache=False).logits
         model.set_attn_implementation(attention.NAME)
+        if self.shape.is_recurrent:
+            recurrent.take_over(layers)
         self.head = packed(model.get_output_embeddings())
         self.is_fused = can_fuse(model.config) and not (sharded or generic)
         self.decoder: FusedDecoder | GenericDecoder
@@ -112,7 +114,10 @@ class Target:
             cache = KVCache(*ids.shape)
         for index, chunk in enumerate(ids.split(size, dim=1)):
             span = Span.at(row, [index * size] * len(ids), chunk.shape[1], self.device)
-            yield span, *self(chunk, span, cache, taps)
+            hidden, features = self(chunk, span, cache, taps)
+            if cache is not None:
+                cache.keep(span)
+            yield span, hidden, features
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -151,18 +156,23 @@ class Target:
         if self.device.type == "cuda":
             memory = torch.cuda.get_device_properties(self.device).total_memory
             budget = int(min(GPU_CACHE_SHARE * memory, (memory - self.resident_bytes) / 2))
-        return max(1, budget // (capacity * self.probed.bytes_per_token()))
+        # A pass holds a recurrent state before and after it.
+        row = capacity * self.probed.bytes_per_token() + 2 * self.probed.state_bytes()
+        return max(1, budget // row)
 
     def _check_rollback(self, probe: Tensor, expected: Tensor) -> KVCache:
         """Prove on this very model that a rollback is exact. Returns the cache that it filled."""
         half = probe.shape[1] // 2
         cache = KVCache(1, 2 * half)
-        self(probe[:, :half], Span.at(0, [0], half, self.device), cache)
-        rest = Span.at(0, [half], half, self.device)
+        first, rest = (Span.at(0, [start], half, self.device) for start in (0, half))
+        self(probe[:, :half], first, cache)
+        cache.keep(first)
         self(probe[:, :half], rest, cache)
+        cache.keep(rest, probe.new_zeros(1))
         logits = self.logits(self(probe[:, half:], rest, cache)[0]).float()
+        cache.keep(rest)
         error = (logits - expected[:, half:]).norm() / logits.norm()
         tolerance = 0.2 if self.dtype == torch.bfloat16 else 1e-3
-        if len(cache.layers) != self.shape.layers or not error < tolerance:
+        if len(cache.layers) + len(cache.states) != self.shape.layers or not error < tolerance:
             raise unsupported(self.identity.name, "its logits change after a rollback")
         return cache

@@ -40,7 +40,7 @@ samplings = st.builds(
 
 
 @given(
-    family=st.sampled_from(["llama", "mistral", "gpt2"]),
+    family=st.sampled_from(["llama", "mistral", "gpt2", "qwen3_5_text"]),
     seed=st.integers(0, 2**63 - 1),
     sampling=samplings,
     planner=planners,
@@ -82,6 +82,17 @@ def with_a_perfect_draft(decoder, request, endless):
         zeros = np.zeros((7, 1))
         answer.lattice = Lattice(right, zeros[:, None], zeros[:, 0] - 99, zeros, Sampling())
     return answer
+
+
+@pytest.mark.parametrize("nodes", [None, 6])
+def test_a_recurrent_target_rolls_back_to_any_token_of_a_chain(nodes):
+    model = tiny.model("qwen3_5_text", vocab_size=3, initializer_range=0.1).double()
+    target, rule = tiny.target(model), Coupled(Sampling(1.0))
+    decoder = Decoder(target, rule, tiny.draft(target), nodes and Planner(nodes=nodes))
+    requests = [Request(tiny.ids(n, n, 3).tolist(), 20 + 5 * n, n) for n in range(1, 6)]
+    answers, plain = decoder.answers(requests, 3), Decoder(target, rule).answers(requests)
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in plain]
+    assert {1, 2, 3, 4} <= {count for answer in answers for count in answer.produced}
 
 
 @given(

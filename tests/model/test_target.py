@@ -8,6 +8,7 @@ from blockdraft.inference.rules import rule_for
 from blockdraft.model.cache import Span
 from blockdraft.model.identity import Identity
 from blockdraft.model.loading import load_target
+from blockdraft.model.target import PREFILL_CHUNK
 from tests import tiny
 
 FAMILIES = {
@@ -18,6 +19,8 @@ FAMILIES = {
     "gemma2": {"sliding_window": 5, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
     "gpt2": {},
+    "qwen3_5_text": {},
+    "qwen3_5_moe_text": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
 }
 
@@ -43,10 +46,18 @@ def test_features_of_layer_i_are_hidden_state_i_plus_one(family):
     torch.testing.assert_close(features, expected, atol=1e-3, rtol=1e-4)
 
 
-def test_a_hybrid_target_is_refused_at_load():
+def test_another_hybrid_target_is_refused_at_load():
     model = tiny.model("lfm2", layer_types=["conv", "full_attention"] * 2)
     with pytest.raises(InputError, match="not supported: it has conv layers"):
         tiny.target(model)
+
+
+def test_a_recurrent_state_carries_over_the_chunks_of_a_prefill(monkeypatch):
+    monkeypatch.setitem(PREFILL_CHUNK, "cpu", 20)
+    model, ids = tiny.model("qwen3_5_text", initializer_range=0.1), tiny.ids(90).view(2, 45)
+    target = tiny.target(model)
+    hidden = torch.cat([hidden for _, hidden, _ in target.prefill(ids, 0, None, ())], dim=1)
+    torch.testing.assert_close(target.logits(hidden), model(ids).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_a_tied_target_takes_its_head_from_the_embedding(tmp_path):
