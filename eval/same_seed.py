@@ -15,7 +15,7 @@ from blockdraft.inference.planner import Planner
 from blockdraft.model.draft import Draft
 from blockdraft.pipeline.evaluate import first_turns, read_prompt_files
 
-UNTRAINED_NODES = 4  # fixed, or the planner would turn that draft off
+FIXED_NODES = 4  # a budget would turn off an untrained draft, and on a CPU any draft in a batch
 
 
 def compare(answers: list[Answer], expected: list[Answer]) -> dict[str, Any]:
@@ -47,20 +47,20 @@ def main() -> None:
     results: dict[float, dict[str, Any]] = {}
     for temperature in options.temperatures:
         trained = pair.decoder(Sampling(temperature))
-        decoders = {
-            "no draft": replace(trained, draft=None, planner=None),
-            "trained": trained,
-            "untrained": replace(trained, draft=untrained, planner=Planner(nodes=UNTRAINED_NODES)),
+        plain = replace(trained, draft=None, planner=None)
+        fixed = replace(trained, planner=Planner(nodes=FIXED_NODES))
+        ways = {
+            "no draft, batched": (plain, SPECULATIVE_BATCH),
+            "trained, alone": (trained, 1),
+            "trained, batched": (trained, SPECULATIVE_BATCH),
+            "trained, fixed tree, batched": (fixed, SPECULATIVE_BATCH),
+            "untrained, alone": (replace(fixed, draft=untrained), 1),
+            "untrained, batched": (replace(fixed, draft=untrained), SPECULATIVE_BATCH),
         }
-        expected, found = (
-            decoders["no draft"].answers(requests),
-            results.setdefault(temperature, {}),
-        )
-        for name, decoder in decoders.items():
-            for size in (1, SPECULATIVE_BATCH) if decoder.draft else (SPECULATIVE_BATCH,):
-                way = f"{name}, batch {size}"
-                found[way] = compare(decoder.answers(requests, size), expected)
-                note(f"{way} at {temperature}: {found[way]['different']} differ.")
+        expected, found = plain.answers(requests), results.setdefault(temperature, {})
+        for way, (decoder, size) in ways.items():
+            found[way] = compare(decoder.answers(requests, size), expected)
+            note(f"{way} at {temperature}: {found[way]['different']} differ.")
     settings = {"prompts": len(requests), "precision": options.precision}
     print(json.dumps({**settings, "temperatures": results}, indent=2))
 
