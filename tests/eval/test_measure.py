@@ -57,20 +57,20 @@ def test_in_bf16_the_report_lists_exactly_the_answers_that_differ():
 
 
 def test_eval_gives_one_entry_for_each_file_as_a_table_and_as_json(cli, trained, prompts, tmp_path):
-    flags = "--limit", 6, "--timed", 2, "--max-new-tokens", 16, "--json", tmp_path / "out.json"
+    flags = "--limit", 6, "--timed", 5, "--max-new-tokens", 16, "--json", tmp_path / "out.json"
     flags += "--tree-nodes", 6
     shown = cli("eval", "--run", trained, "--prompts", prompts, f"[b]again={prompts}", *flags)
     results = json.loads((tmp_path / "out.json").read_text())
     assert (results["schema_version"], results["settings"]["temperature"]) == (1, 0)
     assert list(results["domains"]) == ["held_out", "counting", "[b]again"]
     domain = results["domains"]["counting"]
-    assert (domain["prompts"], domain["timed_prompts"], domain["differences"]) == (6, 2, [])
+    assert (domain["prompts"], domain["timed_prompts"], domain["differences"]) == (6, 5, [])
     assert domain["acceptance_length"] == (domain["tokens"] - 6) / domain["target_passes"] > 1.5
     assert domain["acceptance_length"] == pytest.approx(1 + sum(domain["acceptance_by_position"]))
     assert domain["speedup"] == domain["tokens_per_second"] / domain["plain_tokens_per_second"]
     tuned = domain["tuned"]
     assert tuned.keys() == domain.keys() - {"tuned"}
-    assert (tuned["prompts"], tuned["differences"]) == (2, [])
+    assert (tuned["prompts"], tuned["differences"]) == (5, [])
     assert tuned["acceptance_length"] > 1.5
     row = next(line for line in shown.out.splitlines() if "[b]again" in line)
     assert f"{domain['acceptance_length']:.2f}" in row
