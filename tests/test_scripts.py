@@ -36,7 +36,7 @@ def test_the_benchmark_of_peers_compares_like_answers(script, trained, target_fo
 def test_the_check_of_seeds_finds_no_difference(script, trained, prompts):
     flags = "--draft", trained / "draft", "--prompts", prompts, "--limit", 9, "--temperatures", 0.7
     results = json.loads(script("eval/same_seed.py", *flags))["temperatures"]["0.7"]
-    assert [way["different"] for way in results.values()] == [0] * 5
+    assert [way["different"] for way in results.values()] == [0] * 6
 
 
 def test_the_benchmark_of_rules_measures_each(script, trained, prompts):
