@@ -5,8 +5,8 @@ from typing import Any
 
 SMOOTHING = 0.1
 RISE_FACTOR, RISE_MARGIN = 1.25, 0.5  # over the lowest smoothed loss so far
-MOST_SATURATED, MOST_FLUSHED = 0.1, 0.5
-MOST_FLUSHED_GRADIENTS = 0.9  # most of a sound gradient's values are tiny
+MOST_SATURATED = 0.1
+MOST_FLUSHED = 0.9  # a sound NVFP4 run flushes most of the MLP's activations and gradients
 
 
 @dataclass
@@ -28,8 +28,7 @@ class Alarms:
                 )
         for key, share in figures.get("health", {}).items():
             layer, role, fate = key.split("/")
-            most_flushed = MOST_FLUSHED_GRADIENTS if role == "gradient" else MOST_FLUSHED
-            if share > (most_flushed if fate == "flushed" else MOST_SATURATED):
+            if share > (MOST_FLUSHED if fate == "flushed" else MOST_SATURATED):
                 found[layer] = (
                     f"{share:.0%} of the {role} values of {layer} are {fate}, so the run may "
                     f"diverge. Add --unquantized-layers {layer}."

@@ -80,3 +80,8 @@ def test_the_census_counts_what_is_lost_and_a_warning_names_the_layer():
     (warning,) = alarms.warnings(figures)
     assert "94% of the input values of fc are flushed" in warning
     assert not alarms.warnings(figures)
+
+
+def test_what_a_sound_nvfp4_run_loses_raises_no_warning():
+    health = {"down_proj/input/flushed": 0.63, "down_proj/weight/saturated": 0.04}
+    assert not Alarms().warnings({"loss": 1.0, "health": health})
