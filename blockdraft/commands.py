@@ -5,6 +5,7 @@ import math
 import secrets
 import sys
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,10 +48,12 @@ from blockdraft.inference.text import Stops
 from blockdraft.model.chat import Chat, Refused, read_template
 from blockdraft.model.loading import load_tokenizer
 from blockdraft.pipeline import evaluate as evaluation
+from blockdraft.pipeline.domains import check_mix, stored_folders
 from blockdraft.pipeline.estimate import Estimate
 from blockdraft.pipeline.job import Job, join_ranks, open_job
 from blockdraft.pipeline.prepare import PrepareStage
 from blockdraft.pipeline.run import run_stages
+from blockdraft.pipeline.start import Start
 from blockdraft.pipeline.train import TrainStage
 
 
@@ -69,15 +72,17 @@ def prepare_stage(options: Options, target: str, sources: list[str]) -> PrepareS
     )
 
 
-def train_stage(options: Options, target: str | None, prepared: list[str] | None) -> TrainStage:
+def train_stage(options: Options) -> TrainStage:
+    init, place = options[TrainSettings].init, options[RunSettings]
     return TrainStage(
-        target,
-        prepared,
+        options[TargetSettings].target,
+        place.data,
         options[DraftSettings],
         options[TrainSettings],
         options[QuantSettings],
         options[FeatureSettings],
         options[TrackSettings],
+        None if init is None else Start.read(init, place.out),
     )
 
 
@@ -100,12 +105,14 @@ def load_pair(options: Options, draft: str | None, sharded: bool = False) -> Pai
 
 
 def run(options: Options, started: float) -> None:
-    model, place = options[TargetSettings], options[RunSettings]
-    target = model.target or DEFAULT_TARGET
+    place, second = options[RunSettings], train_stage(options)
+    target = second.target or (second.start.target() if second.start else DEFAULT_TARGET)
     first = prepare_stage(options, target, place.data or [str(STANDARD_LIBRARY)])
+    first = replace(first, inherited=second.start.origin if second.start else None)
+    check_mix(second.settings.mix, len(first.sources))
     budget = Budget(place.minutes or DEFAULT_MINUTES, started)
     with job_for(options, budget) as job:
-        report = run_stages(job, first, train_stage(options, target, None))
+        report = run_stages(job, first, replace(second, target=target))
     if is_main_process():
         print_table(report["domains"])
         note(f"Try it: blockdraft generate --draft {job.folder / 'draft'} PROMPT")
@@ -121,11 +128,15 @@ def prepare(options: Options, started: float) -> None:
 
 
 def train(options: Options, started: float) -> None:
-    model, place = options[TargetSettings], options[RunSettings]
+    place, stage = options[RunSettings], train_stage(options)
     with job_for(options, Budget(place.minutes, started)) as job:
-        # One config file serves both commands, so `data` may repeat the sources of `prepare`.
-        is_own = place.data == job.recorded().get("prepare", {}).get("data")
-        train_stage(options, model.target, None if is_own else place.data).run(job)
+        # One config file serves all commands, so `data` may repeat the sources of an earlier one.
+        recorded = job.recorded()
+        earlier = recorded.get("run") or recorded.get("prepare", {})
+        if earlier and place.data in (None, earlier["data"]):
+            own = earlier.get("folders")
+            stage = replace(stage, prepared=stored_folders(job.folder, own) if own else None)
+        stage.run(job)
 
 
 def evaluate(options: Options, started: float) -> None:

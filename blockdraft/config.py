@@ -1,7 +1,7 @@
 """Typed settings. Each field is a flag and a YAML key; None means "derive it"."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, cast, get_args
 
@@ -27,6 +27,18 @@ def setting(default: Any, text: str, **bounds: float) -> Any:
     return field(default=default, metadata={"help": text, **bounds})
 
 
+def check_bounds(name: str, value: float, bounds: Mapping[str, Any]) -> None:
+    rules = [
+        ("a finite number", isinstance(value, int) or math.isfinite(value)),
+        (f"at least {bounds.get('least')}", value >= bounds.get("least", value)),
+        (f"above {bounds.get('above')}", value > bounds.get("above", -math.inf)),
+        (f"at most {bounds.get('most')}", value <= bounds.get("most", value)),
+    ]
+    for rule, holds in rules:
+        if not holds:
+            raise InputError(f"{flag(name)} must be {rule}, not {value}.")
+
+
 @dataclass(frozen=True)
 class Settings:
     """A group of settings that checks its own bounds."""
@@ -34,17 +46,9 @@ class Settings:
     def __post_init__(self) -> None:
         for item in fields(self):
             value, bounds = getattr(self, item.name), item.metadata
-            if not isinstance(value, int | float):
-                continue
-            rules = [
-                ("a finite number", isinstance(value, int) or math.isfinite(value)),
-                (f"at least {bounds.get('least')}", value >= bounds.get("least", value)),
-                (f"above {bounds.get('above')}", value > bounds.get("above", -math.inf)),
-                (f"at most {bounds.get('most')}", value <= bounds.get("most", value)),
-            ]
-            for rule, holds in rules:
-                if not holds:
-                    raise InputError(f"{flag(item.name)} must be {rule}, not {value}.")
+            for each in value if isinstance(value, list) else [value]:
+                if isinstance(each, int | float):
+                    check_bounds(item.name, each, bounds)
 
 
 def given(settings: Any, keys: type) -> dict[str, Any]:
@@ -86,7 +90,7 @@ class DeviceSettings(Settings):
 class RunSettings(Settings):
     out: str = setting("runs/default", "the run folder; repeating a command continues it")
     data: list[str] | None = setting(
-        None, "source folders, files or hub datasets; for train, prepared run folders"
+        None, "sources (folders, files, hub datasets), or for run and train, prepared run folders"
     )
     minutes: float | None = setting(None, "the time budget after downloads", above=0)
 
@@ -171,6 +175,10 @@ class FeatureSettings(Settings):
 
 @dataclass(frozen=True)
 class TrainSettings(Settings):
+    init: str | None = setting(None, "a draft to start from: a hub name or a folder")
+    mix: list[float] | None = setting(
+        None, "a weight for each entry of --data; by default every answer counts alike", above=0
+    )
     steps: int | None = setting(None, "optimizer steps", least=1)
     global_batch: int | None = setting(None, "sequences per step, over all processes", least=1)
     micro_batch: int = setting(4, "the most sequences in one forward pass", least=1)

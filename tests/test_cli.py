@@ -32,7 +32,7 @@ MISTAKES = {
     "eval --draft {draft}": "Give --draft and --prompts",
     "eval --draft {draft} --prompts {prompts} {prompts}": "Two sets of prompts are named counting",
     "eval --draft {draft} --prompts {prompts} --json empty": "Cannot write to empty",
-    "eval --draft {target} --prompts {prompts}": "Give --draft a DFlash checkpoint",
+    "eval --draft {target} --prompts {prompts}": "Name a DFlash checkpoint",
     "eval --draft {draft} --prompts {prompts} --target other": "made for another target",
     "generate Hi": "Name the model with --target",
     "distill": "Name one of these commands",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import site
 import subprocess
@@ -13,10 +14,16 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def script(repository):
+def script(repository, capsys, monkeypatch):
+    """Run a script as `python` would, but with torch already imported."""
+
     def run(name, *arguments):
-        command = [str(word) for word in (sys.executable, repository / name, *arguments)]
-        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        path = repository / name
+        monkeypatch.setattr(sys, "argv", [str(word) for word in (path, *arguments)])
+        monkeypatch.syspath_prepend(path.parent)
+        capsys.readouterr()
+        runpy.run_path(str(path), run_name="__main__")
+        return capsys.readouterr().out
 
     return run
 
@@ -95,3 +102,24 @@ def test_the_benchmark_of_precisions_trains_exports_and_draws(script, prepared, 
     assert results["nvfp4"]["quantized_share"] > 0.8
     assert results["fp32"]["nvfp4_export"]["packed"] < results["fp32"]["fp8_export"]["packed"]
     assert outputs[1].stat().st_size
+
+
+def test_the_speedrun_tunes_the_baseline_and_draws_both_curves(script, prepared, tmp_path):
+    flags = "--data", prepared, "--report", prepared, "--minutes", 0.02, "--trial-minutes", 0.002
+    flags += "--steps", 2, "--seeds", 0, "--json", tmp_path / "results.json"
+    results = json.loads(script("train/speedrun.py", *flags, "--figure", tmp_path / "curve.png"))
+    best = max(results["trials"], key=lambda trial: trial["validation"])
+    assert {point["rate"] for point in results["baseline"]} == {best["rate"]}
+    assert min(results[name][-1][prepared.name] for name in ("baseline", "ours")) >= 1
+    assert (tmp_path / "curve.png").stat().st_size
+
+
+def test_the_profile_accounts_for_a_whole_step(script, prepared):
+    results = json.loads(script("train/step_profile.py", "--data", prepared, "--steps", 1))
+    assert min(results["phases"].values()) > 0
+    assert results["operators"]["matmul"] > 0
+
+
+def test_the_table_of_domains_finds_what_a_draft_learned(script, trained):
+    row = json.loads(script("eval/domains.py", "--drafts", trained / "draft", "--data", trained))
+    assert row["acceptance_length"][str(trained)] > 1.5

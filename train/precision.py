@@ -15,11 +15,11 @@ import torch
 from accelerate import Accelerator
 
 from blockdraft.config import DraftSettings, FeatureSettings, Precision, QuantSettings, Storage
-from blockdraft.data.batches import Anchored, collate, micro_batches
 from blockdraft.data.features import Features
-from blockdraft.data.shards import Manifest, Samples
+from blockdraft.data.mixture import Mixture
+from blockdraft.data.shards import Manifest, Sample, Samples
 from blockdraft.eval.acceptance import loops
-from blockdraft.eval.replay import block_states, kept_guesses, replay
+from blockdraft.eval.replay import replayed_length
 from blockdraft.files import read_json, write_json
 from blockdraft.formats.compressed import export_draft
 from blockdraft.formats.dflash import load_draft, save_draft
@@ -85,7 +85,8 @@ def train(
     student.calibrate(samples, features)
     backend = Backend(student, Accelerator(cpu=target.device.type == "cpu"), Launch())
     trainer = Trainer(backend, features, recipe, 4, variant.finish)
-    figures = [trainer.step(samples, step, steps) for step in range(steps)]
+    data = Mixture([samples])
+    figures = [trainer.step(data, step, steps) for step in range(steps)]
     losses = torch.tensor([each["loss"] or torch.nan for each in figures]).split(CURVE_STEPS)
     health = [item for each in figures for item in each.get("health", {}).items()]
     return student, {
@@ -96,16 +97,10 @@ def train(
     }
 
 
-@torch.no_grad()
-def accepted_guesses(folder: Path, features: Features, answers: list[Anchored]) -> float:
+def accepted_guesses(folder: Path, features: Features, answers: list[Sample]) -> float:
     """Per pass."""
-    target, produced = features.target, []
-    draft = for_decoding(load_draft(str(folder)), target)
-    for items in micro_batches(answers, 1):
-        batch = collate(items, features, draft.config.block_size)
-        states = block_states(draft, target, batch, batch.features.to(target.dtype))
-        produced += replay(kept_guesses(draft, target, batch, states)[0].tolist())
-    return round(sum(produced) / len(produced) - 1, 4)
+    draft = for_decoding(load_draft(str(folder)), features.target)
+    return round(replayed_length(draft, features, answers) - 1, 4)
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
@@ -144,7 +139,7 @@ def main() -> None:
     features = Features(target, config.target_layer_ids, caches, FeatureSettings("cache"))
     folders = [run / "data" for run in options.held_out]
     answers = [
-        Anchored(sample, torch.arange(sample.start, len(sample.ids) - 1))
+        sample
         for sample in (*Samples(folders), *Samples(folders, held_out=True))
         if len(sample.ids) > sample.start + 1 and not loops(sample.ids[sample.start :].tolist())
     ]

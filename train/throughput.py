@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from blockdraft.config import DraftSettings, FeatureSettings, Precision, QuantSettings
 from blockdraft.data.batches import Anchored, draw_step
 from blockdraft.data.features import Features
+from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample
 from blockdraft.model.draft_config import derive_config
 from blockdraft.model.loading import default_device, pick_dtype, trains_in_bf16
@@ -55,16 +56,18 @@ def matmul_flops(target: Target, size: int) -> float:
 
 
 def useful_flops(student: Student, layer_weights: int, item: Anchored) -> float:
+    """With `layer_weights` 0, the target's features come from a cache."""
     config, shape = student.draft.config, student.target.shape
     hidden, layers, width = config.hidden_size, len(config.windows), config.heads * config.head_dim
     rows, trained = item.slots(config.block_size)
     length, context = int(rows.max()) + 1, int(item.anchors[-1])
     slots = len(item.anchors) * config.block_size
     seen = config.block_size * int((item.anchors + config.block_size).sum())  # query-key pairs
+    target = 2 * length * layer_weights + 2 * length**2 * width * shape.layers
+    target += 2 * len(rows.unique()) * hidden * shape.vocab_size  # its head
     return sum(
         (
-            2 * length * layer_weights + 2 * length**2 * width * shape.layers,  # the target
-            2 * len(rows.unique()) * hidden * shape.vocab_size,  # its head
+            target if layer_weights else 0,
             4 * context * student.draft.fc.weight.numel(),  # features need no gradient
             6 * context * layers * 2 * hidden * config.kv_heads * config.head_dim,
             6 * slots * sum(weight.numel() for weight in student.draft.layers.parameters()),
@@ -91,7 +94,7 @@ def random_trainer(
     micro_batch: int,
     precision: Precision = "auto",
     settings: QuantSettings | None = None,
-) -> tuple[Trainer, list[Sample]]:
+) -> tuple[Trainer, Mixture]:
     torch.manual_seed(0)
     shape = derive_config(target.shape, DraftSettings(), 0, on_gpu=True)
     student = Student(shape, target, recipe.loss_vocabulary, trains_in_bf16(precision, target))
@@ -103,7 +106,7 @@ def random_trainer(
     features = Features(target, shape.target_layer_ids, [unused], FeatureSettings("live"))
     student.calibrate(samples, features)
     backend = Backend(student, Accelerator(cpu=target.device.type == "cpu"), Launch())
-    return Trainer(backend, features, recipe, micro_batch), samples
+    return Trainer(backend, features, recipe, micro_batch), Mixture([samples])
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from blockdraft import ranks
 from blockdraft.data.features import Features
+from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample
 
 TOKENS_PER_PASS = 16_384  # with padding; a longer sequence goes alone
@@ -40,19 +40,11 @@ class Batch(NamedTuple):
     top_logits: Tensor  # [batch, anchors, slots, top]
 
 
-@lru_cache(maxsize=2)
-def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
-
-
-def draw_step(
-    samples: Sequence[Sample], seed: int, step: int, sequences: int, anchors: int
-) -> list[Anchored]:
+def draw_step(data: Mixture, seed: int, step: int, sequences: int, anchors: int) -> list[Anchored]:
     """The global batch of a step. An anchor is any answer token that has a successor."""
     drawn = []
     for place in range(step * sequences, (step + 1) * sequences):
-        epoch, offset = divmod(place, len(samples))
-        sample = samples[int(epoch_order(seed, epoch, len(samples))[offset])]
+        sample = data.at(seed, place)
         usable = np.arange(sample.start, len(sample.ids) - 1)
         chosen = np.random.default_rng([seed, place, 1]).permutation(usable)[:anchors]
         drawn.append(Anchored(sample, torch.from_numpy(np.sort(chosen))))

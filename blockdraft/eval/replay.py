@@ -1,9 +1,14 @@
 """Greedy acceptance from answers that are already there, with no decoding."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from blockdraft.data.batches import Batch
+from blockdraft.data.batches import Anchored, Batch, collate
+from blockdraft.data.features import Features
+from blockdraft.data.shards import Sample
+from blockdraft.eval.acceptance import loops
 from blockdraft.model.draft import Draft
 from blockdraft.model.target import Target
 from blockdraft.model.trace import top_tokens
@@ -44,3 +49,16 @@ def replay(kept: list[int]) -> list[int]:
         produced.append(kept[anchor] + 1)
         anchor += produced[-1]
     return produced
+
+
+@torch.no_grad()
+def replayed_length(draft: Draft, features: Features, samples: Iterable[Sample]) -> float:
+    """The acceptance length over whole answers, without those that loop."""
+    target, produced = features.target, []
+    for sample in samples:
+        anchors = torch.arange(sample.start, len(sample.ids) - 1)
+        if len(anchors) and not loops(sample.ids[sample.start :].tolist()):
+            batch = collate([Anchored(sample, anchors)], features, draft.config.block_size)
+            states = block_states(draft, target, batch, batch.features.to(target.dtype))
+            produced += replay(kept_guesses(draft, target, batch, states)[0].tolist())
+    return sum(produced) / len(produced)

@@ -98,7 +98,7 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
     keys = {**stored, **(stored.get("dflash_config") or {})}
     architecture = (stored.get("architectures") or [None])[0]
     if architecture not in (DFLASH, DFLASH2):
-        raise InputError(f"{where} describes {architecture}. Give --draft a DFlash checkpoint.")
+        raise InputError(f"{where} describes {architecture}. Name a DFlash checkpoint.")
     if keys.get("sample_from_anchor"):
         raise InputError(
             f"{where} sets sample_from_anchor, so its anchor slot predicts. "
@@ -183,10 +183,10 @@ def read_shortlist(path: Path | None, vocabulary: int) -> list[int] | None:
     return tokens and sorted(set(tokens))
 
 
-def read_config(name: str) -> tuple[DraftConfig, Origin | None]:
+def read_config(name: str, option: str = "--draft") -> tuple[DraftConfig, Origin | None]:
     """A draft's shape and origin, without loading its weights."""
-    with explained(name, "--draft"):
-        path = Path(cached_file(locate(name, "--draft"), "config.json"))
+    with explained(name, option):
+        path = Path(cached_file(locate(name, option), "config.json"))
     stored = read_json(path)
     try:
         if ours := stored.get("blockdraft"):
@@ -196,11 +196,11 @@ def read_config(name: str) -> tuple[DraftConfig, Origin | None]:
         raise InputError(f"{path} is damaged at {first_line(error)}. Restore the file.") from error
 
 
-def load_draft(name: str) -> Draft:
-    config, _ = read_config(name)
-    with explained(name, "--draft"):
-        tensors = dequantized(read_tensors(locate(name, "--draft")), torch.bfloat16)
-        shortlist = read_shortlist(find(locate(name, "--draft"), SHORTLIST), config.vocab_size)
+def load_draft(name: str, option: str = "--draft") -> Draft:
+    config, _ = read_config(name, option)
+    with explained(name, option):
+        tensors = dequantized(read_tensors(locate(name, option)), torch.bfloat16)
+        shortlist = read_shortlist(find(locate(name, option), SHORTLIST), config.vocab_size)
     tensors = {re.sub("_codebook$", "_codebook.weight", k): v for k, v in tensors.items()}
     with torch.random.fork_rng(devices=[]):
         draft = Draft(config)

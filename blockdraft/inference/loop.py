@@ -16,7 +16,7 @@ from blockdraft.inference.step import Outcome, Row, Stepper, can_graph
 from blockdraft.inference.tree import Tree
 from blockdraft.model.cache import Span
 from blockdraft.model.draft import Draft
-from blockdraft.model.target import Target
+from blockdraft.model.target import PREFILL_CHUNK, Target
 from blockdraft.model.trace import Trace
 
 GRAPHED_CAPACITY = 1024  # room to spare, so that later requests can use the same graphs
@@ -116,8 +116,10 @@ class Decoder:
         while waiting or active:
             ended = next((row for row, answer in enumerate(active) if answer.done), len(active))
             if waiting and ended < rows:
-                active[ended : ended + 1] = [self._prefill(waiting.popleft(), ended, stepper)]
-                yield active[ended]
+                group = self._next_group(waiting, rows - ended if ended == len(active) else 1)
+                self._prefill(group, ended, stepper)
+                active[ended : ended + 1] = group
+                yield from group
             elif ended < len(active):
                 last = active.pop()
                 if ended < len(active):
@@ -127,12 +129,21 @@ class Decoder:
                 self._step(active, stepper)
                 yield from active
 
-    def _prefill(self, answer: Answer, row: int, stepper: Stepper) -> Answer:
-        prompt, planner = answer.request.prompt, self.planner
-        answer.history = History(prompt) if planner and planner.copying else None
+    def _next_group(self, waiting: deque[Answer], free_rows: int) -> list[Answer]:
+        """Short prompts of one length share a pass."""
+        length, group = len(waiting[0].request.prompt), [waiting.popleft()]
+        most = min(free_rows, PREFILL_CHUNK[self.target.device.type] // length)
+        while waiting and len(group) < most and len(waiting[0].request.prompt) == length:
+            group.append(waiting.popleft())
+        return group
+
+    def _prefill(self, group: list[Answer], row: int, stepper: Stepper) -> None:
+        prompts, planner = [answer.request.prompt for answer in group], self.planner
         drafting = not planner or planner.drafting
-        self._emit(answer, stepper.prefill(prompt, row, answer.row, drafting))
-        return answer
+        outcomes = stepper.prefill(prompts, row, [answer.row for answer in group], drafting)
+        for answer, prompt, outcome in zip(group, prompts, outcomes, strict=True):
+            answer.history = History(prompt) if planner and planner.copying else None
+            self._emit(answer, outcome)
 
     def _step(self, active: list[Answer], stepper: Stepper) -> None:
         trees, width = self._plan(active)

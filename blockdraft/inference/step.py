@@ -73,23 +73,27 @@ class Stepper:
         # FSDP keeps tensors between passes, which inference mode would spoil for later ones.
         return torch.no_grad() if self.target.sharded else torch.inference_mode()
 
-    def prefill(self, prompt: list[int], index: int, row: Row, drafting: bool) -> Outcome:
+    def prefill(
+        self, prompts: Sequence[list[int]], index: int, rows: Sequence[Row], drafting: bool
+    ) -> list[Outcome]:
+        """Prompts of one length, in consecutive rows from `index` on."""
         with self.running():
-            ids, recorded = torch.tensor([prompt], device=self.device), []
+            ids, recorded = torch.tensor(prompts, device=self.device), []
             for span, hidden, features in self.target.prefill(ids, index, self.cache, self.taps):
                 last = hidden[:, -1:]
                 if self.proposer:
                     self.proposer.observe(features, span)
                 recorded += [features.bfloat16()] if self.record else []
+            span = Span.at(index, [row.anchor for row in rows], 1, self.device)
             if self.seen.numel():
-                self.seen[index].zero_().index_fill_(0, ids[0], True)
-            rows, *fields = (x.to(self.device) for x in inputs_for([Tree(prompt[-1:])], [row], 1))
+                self.seen[span.rows].zero_().scatter_(1, ids, True)
+            trees = [Tree(prompt[-1:]) for prompt in prompts]
+            stacked, *fields = (x.to(self.device) for x in inputs_for(trees, rows, 1))
             logits = self.target.logits(last)
             if recorded:
                 self.traced = Trace.of(torch.cat(recorded, dim=1), logits)
-            span = Span.at(index, [row.anchor], 1, self.device)
-            tokens, _, counts = self._choose(logits, Nodes(*fields), rows, span)
-            return self._read(self._result(tokens, counts, rows, span, drafting), 1)[0]
+            tokens, _, counts = self._choose(logits, Nodes(*fields), stacked, span)
+            return self._read(self._result(tokens, counts, stacked, span, drafting), 1)
 
     def step(
         self, trees: Sequence[Tree], rows: Sequence[Row], width: int, drafting: bool

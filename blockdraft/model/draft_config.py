@@ -64,6 +64,15 @@ def spare_token(tokenizer: Any, vocab_size: int) -> int:
     return next((i for i in spare if i is not None and i < vocab_size), vocab_size - 1)
 
 
+def default_dflash2(target: TargetShape, on_gpu: bool) -> DFlash2Config:
+    return DFlash2Config(
+        conv_kernel_size=2,
+        conv_group_size=next(size for size in (16, 8, 4, 2, 1) if target.hidden_size % size == 0),
+        selector_rank=min(256 if on_gpu else 128, target.hidden_size),
+        selector_top_k=min(16, target.vocab_size),
+    )
+
+
 def derive_config(
     target: TargetShape, asked: DraftSettings, mask_token_id: int, on_gpu: bool
 ) -> DraftConfig:
@@ -77,12 +86,6 @@ def derive_config(
         mask_token_id = asked.mask_token_id
     if mask_token_id >= target.vocab_size:
         raise InputError(f"--mask-token-id must be below {target.vocab_size}, the vocabulary size.")
-    dflash2 = DFlash2Config(
-        conv_kernel_size=2,
-        conv_group_size=next(size for size in (16, 8, 4, 2, 1) if target.hidden_size % size == 0),
-        selector_rank=min(256 if on_gpu else 128, target.hidden_size),
-        selector_top_k=min(16, target.vocab_size),
-    )
     depth = min(5, max(1, target.layers // 6)) if on_gpu else 1
     return DraftConfig(
         hidden_size=target.hidden_size,
@@ -98,7 +101,7 @@ def derive_config(
         windows=(None,) * (asked.draft_layers or depth),
         rope_parameters={"rope_theta": target.rope_theta, "rope_type": "default"},
         context_limit=target.context_limit,
-        dflash2=None if asked.architecture == "dflash" else dflash2,
+        dflash2=None if asked.architecture == "dflash" else default_dflash2(target, on_gpu),
         output_multiplier=target.output_multiplier,
         softcap=target.softcap,
     )

@@ -17,7 +17,7 @@ from blockdraft.eval.measure import measure
 from blockdraft.inference.loop import Decoder, Request
 from blockdraft.inference.pair import tuned
 from blockdraft.model.chat import Chat, Refused
-from blockdraft.pipeline.train import data_folder
+from blockdraft.pipeline.domains import data_folder, stored_folders
 from blockdraft.train import checkpoint
 
 SCHEMA_VERSION = 1
@@ -59,7 +59,7 @@ def first_turns(
 def held_out_prompts(run: Path) -> list[list[int]]:
     """Those of the data that the run trained on, which may be other runs'."""
     found = checkpoint.latest(run / "checkpoints")
-    folders = [data_folder(name) for name in (found and found[1].data) or [str(run)]]
+    folders = [data_folder(name) for name in stored_folders(run, found[1].data if found else [])]
     return [sample.prompt for sample in Samples(folders, held_out=True)]
 
 

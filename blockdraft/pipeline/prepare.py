@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from blockdraft import ranks
@@ -55,11 +55,16 @@ class PrepareStage:
     settings: PrepareSettings
     features: FeatureSettings
     draft: DraftSettings
+    inherited: Origin | None = None  # says how prompts are built, where the settings do not
 
     def run(self, job: Job, share: float = 1.0) -> None:
         """Use at most `share` of the job's budget."""
         folder, prompts, sampling = job.folder / "data", self.prompts, self.sampling
         template, keep = read_template(prompts.chat_template), self.settings.answers == "keep"
+        if self.inherited is not None:
+            template = template or self.inherited.chat_template
+            if prompts.template_kwargs is None:
+                prompts = replace(prompts, template_kwargs=self.inherited.template_kwargs)
         with job.budget.paused():
             shape = load_shape(self.target)
             chat = Chat(load_tokenizer(self.target), template, prompts.template_kwargs)

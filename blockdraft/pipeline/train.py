@@ -3,9 +3,9 @@
 import secrets
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import islice
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,16 +21,17 @@ from blockdraft.config import (
 )
 from blockdraft.console import note
 from blockdraft.data.features import Features
-from blockdraft.data.shards import MANIFEST, Manifest, Samples
-from blockdraft.errors import InputError, refuse_changes
-from blockdraft.files import digest
-from blockdraft.formats.dflash import config_from_json, config_to_json
+from blockdraft.data.shards import Samples
+from blockdraft.errors import refuse_changes
+from blockdraft.formats.dflash import config_from_json, config_to_json, load_draft
 from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DraftConfig, derive_config, spare_token
 from blockdraft.model.loading import load_shape, load_tokenizer, trains_in_bf16
 from blockdraft.model.target import Target
+from blockdraft.pipeline.domains import Domains, check_mix, stored_folders
 from blockdraft.pipeline.job import Job, describe
 from blockdraft.pipeline.rehearsal import rehearse
+from blockdraft.pipeline.start import Start
 from blockdraft.quant.plan import QuantPlan
 from blockdraft.train import checkpoint
 from blockdraft.train.backends import make_backend
@@ -42,28 +43,7 @@ from blockdraft.train.trainer import CPU_RECIPE, GPU_RECIPE, Recipe, Trainer
 
 USUAL_EPOCHS = 2  # with no count and no budget, each token is an anchor this often
 MANY_EPOCHS = 20
-VALIDATED = 64  # answers
-
-
-def data_folder(name: str | Path) -> Path:
-    """A run folder's `data/`, or that folder named directly."""
-    path = Path(name).expanduser()
-    if (path / MANIFEST).is_file():
-        return path.resolve()
-    if not (path / "data" / MANIFEST).is_file():
-        raise InputError(
-            f"{name} holds no prepared data. Run `blockdraft prepare` first, "
-            "or name a prepared run folder with --data."
-        )
-    return (path / "data").resolve()
-
-
-def check_answered_by(target: Target, folder: Path, manifest: Manifest) -> None:
-    if manifest.origin.target.digest != target.identity.digest:
-        raise InputError(
-            f"{folder} was prepared with other weights ({manifest.origin.target.name}) than "
-            f"{target.identity.name} has. Name that model with --target, or prepare again."
-        )
+ADAPTING_RATE = 0.5  # of the rate for a new draft
 
 
 @dataclass(frozen=True)
@@ -75,6 +55,19 @@ class Plan:
     config: DraftConfig
     recipe: Recipe
     quantization: QuantPlan
+    extras: dict[str, Any]  # --init and --mix, if the run has them
+    start: Draft | None
+
+
+def summarize(state: TrainState, draft: Path) -> None:
+    best = "" if state.best is None else f", the best in validation at {state.best:.2f}"
+    note(f"{draft} holds step {state.best_step:,} of {state.step:,}{best}.")
+    for name, lengths in state.domains().items():
+        before, after = lengths["before"], lengths["after"]
+        if before and after:
+            note(f"{name}: {before:.2f} before, {after:.2f} after ({after / before - 1:+.0%}).")
+        elif after and len(state.names) > 1:
+            note(f"{name}: {after:.2f}.")
 
 
 @dataclass(frozen=True)
@@ -86,39 +79,37 @@ class TrainStage:
     quantization: QuantSettings
     features: FeatureSettings
     tracking: TrackSettings
+    start: Start | None = None
+    names: list[str] | None = None  # of the domains, if not those of their folders
 
-    def run(self, job: Job, reserved_seconds: float = 0.0) -> int:
-        """Train until `reserved_seconds` before the budget's end. Returns the step reached."""
+    def run(self, job: Job, reserved_seconds: float = 0.0) -> TrainState:
+        """Train until `reserved_seconds` before the budget's end."""
         found = checkpoint.latest(job.folder / "checkpoints")
-        names = self.prepared or (found and found[1].data) or [str(job.folder)]
-        folders = ranks.on_each(lambda: [data_folder(name) for name in names])[ranks.rank()]
-        manifests = [Manifest.agreed(folder) for folder in folders]
-        tokens = sum(manifest.counts.get("training_tokens", 0) for manifest in manifests)
-        if not tokens:
-            raise InputError(f"{folders[0]} has nothing to train on. Prepare more data.")
-        samples, origin = Samples(folders), manifests[0].origin
+        folders = self.prepared or stored_folders(job.folder, found[1].data if found else [])
+        check_mix(self.settings.mix, len(folders))
+        domains = Domains.open(folders)
+        samples, origin = domains.samples, domains.manifests[0].origin
         name = self.target or origin.target.name
-        data = [digest(each.origin.target.digest, each.settings) for each in manifests]
         if found:
-            refuse_changes(found[1].settings, {"data": data}, job.folder / "checkpoints")
+            refuse_changes(found[1].settings, {"data": domains.digests}, job.folder / "checkpoints")
         plan = self.plan(job, name, found, len(samples.longest(1)[0].ids))
         state, recipe = plan.state, plan.recipe
 
-        resolved = asdict(plan.config.settings()) | asdict(recipe)
-        state.settings, state.draft = resolved | {"data": data}, config_to_json(plan.config)
-        is_own = folders == [(job.folder / "data").resolve()]
-        state.data = [] if is_own else [str(folder) for folder in folders]
-        epoch = max(tokens / recipe.anchors, len(samples)) / recipe.global_batch  # in steps
+        resolved = asdict(plan.config.settings()) | asdict(recipe) | plan.extras
+        state.settings = resolved | {"data": domains.digests}
+        state.draft, state.data = config_to_json(plan.config), domains.to_store(job.folder)
+        state.names = self.names or state.names or folders
+        blocks = domains.count("training_tokens") / recipe.anchors
+        epoch = max(blocks, len(samples)) / recipe.global_batch  # in steps
         self._count_steps(state, job.budget, ceil(USUAL_EPOCHS * epoch))
         if state.samples not in (0, len(samples)):
             note(f"The data went from {state.samples:,} to {len(samples):,} answers.")
-            state.best = None  # it was measured on other answers
+            state.best, state.before = None, []  # they were measured on other answers
         state.samples = len(samples)
 
         target = job.target(name)
-        for folder, manifest in zip(folders, manifests, strict=True):
-            check_answered_by(target, folder, manifest)
-        features = self._features(job, target, plan.config, folders, samples)
+        domains.check_answered_by(target)
+        features = self._features(job, target, plan.config, domains.folders, samples)
         note(f"Train: {describe(resolved)}, features {'cached' if features.cached else 'live'}.")
         trainer = self._trainer(job, plan, features, samples)
         run_id = (found and job.recorded().get("train", {}).get("id")) or secrets.token_hex(6)
@@ -127,18 +118,17 @@ class TrainStage:
         resolved["held"] = rehearse(trainer, samples, job.launch)
         job.record("train", resolved)
 
-        held_out = list(islice(Samples(folders, held_out=True), VALIDATED))
+        data = domains.mixture(plan.extras.get("mix")), domains.held_out(plan.extras.get("mix"))
         every = self.settings.checkpoint_every or (500 if job.on_gpu else 250)
         origin, keep = replace(origin, target=target.identity), self.settings.keep_checkpoints
-        loop = Loop(trainer, samples, held_out, state, job.folder, origin, every, keep)
+        loop = Loop(trainer, *data, state, job.folder, origin, every, keep)
         with open_log(job.folder, self.tracking, run_id, state.step, state.settings) as log:
             loop.run(job.budget.less(reserved_seconds), log)
         if state.step > MANY_EPOCHS * epoch:
             note("Warning: this many steps overfit so little data. More prompts would help.")
-        job.record("train", resolved | {"steps": state.step})
-        best = "" if state.best is None else f", the best in validation at {state.best:.2f}"
-        note(f"{job.folder / 'draft'} holds step {state.best_step:,} of {state.step:,}{best}.")
-        return state.step
+        job.record("train", resolved | {"steps": state.step, "validation": state.domains()})
+        summarize(state, job.folder / "draft")
+        return state
 
     def plan(
         self, job: Job, target: str, found: tuple[Path, TrainState] | None, length: int
@@ -146,12 +136,18 @@ class TrainStage:
         """Refuse what differs from the checkpoint, or cannot fit with sequences of this length."""
         path, state = found or (None, TrainState({}))
         settings, checkpoints = self.settings, job.folder / "checkpoints"
+        extras = {"init": self.start and self.start.name, "mix": settings.mix}
+        stored = dict.fromkeys(extras) | state.settings if found else extras
         asked = given(settings, Recipe)
-        refuse_changes(state.settings, given(self.draft, DraftSettings) | asked, checkpoints)
+        changes = given(self.draft, DraftSettings) | asked | {k: v for k, v in extras.items() if v}
+        refuse_changes(stored, changes, checkpoints)
+        extras = {key: stored[key] for key in extras if stored[key]}
         usual = asdict(GPU_RECIPE if job.on_gpu else CPU_RECIPE)
+        usual["learning_rate"] *= ADAPTING_RATE if self.start else 1
         recipe = Recipe(**{key: state.settings.get(key, usual[key]) for key in usual} | asked)
         with job.budget.paused():
             config = self._config(job, target, state)
+            start = load_draft(self.start.name, "--init") if self.start and not found else None
             ranks.on_main(partial(check_trackers, self.tracking))
             with torch.device("meta"):
                 shapes = Draft(config)
@@ -164,7 +160,7 @@ class TrainStage:
         sequences = min(settings.micro_batch, ceil(recipe.global_batch / ranks.count()))
         estimate.add_activations(config, sequences, recipe.anchors, length, self._recomputes(job))
         estimate.check(job.folder)
-        return Plan(path, state, config, recipe, quantization)
+        return Plan(path, state, config, recipe, quantization, extras, start)
 
     def _recomputes(self, job: Job) -> bool:
         return self.settings.activation_checkpointing or job.launch.recompute
@@ -179,10 +175,10 @@ class TrainStage:
             plan.quantization.apply(student.draft)
             note(plan.quantization.describe(student.draft))
         if plan.path:
-            student.load_state_dict(checkpoint.read(plan.path, "model/"))
+            student.restore(checkpoint.read(plan.path, "model/"))
             note(f"Continuing from step {plan.state.step}.")
         else:
-            student.calibrate(samples, features)
+            student.calibrate(samples, features, plan.start)
         backend = make_backend(student, job.accelerator, job.launch)
         micro_batch, finish = self.settings.micro_batch, self.quantization.unquantized_finish
         trainer = Trainer(backend, features, plan.recipe, micro_batch, finish)
@@ -193,6 +189,8 @@ class TrainStage:
     def _config(self, job: Job, target: str, state: TrainState) -> DraftConfig:
         if state.draft:
             return config_from_json(state.draft, job.folder / "checkpoints")
+        if self.start:
+            return self.start.shape(target, self.draft, job.on_gpu)
         shape = load_shape(target)
         mask_token_id = spare_token(load_tokenizer(target), shape.vocab_size)
         asked = job.recorded().get("prepare", {}).get("draft", {})

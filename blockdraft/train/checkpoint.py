@@ -7,6 +7,7 @@ anchors and the place in the data follow from the seed and the step, which is al
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,14 @@ class TrainState:
     seconds: float = 0.0
     best: float | None = None  # the validation acceptance length of `draft/`
     best_step: int = 0
+    names: list[str] = field(default_factory=list)  # of the domains, one for each data folder
+    lengths: list[float | None] = field(default_factory=list)  # `best`, for each domain
+    before: list[float | None] = field(default_factory=list)  # the same for the draft of --init
+
+    def domains(self) -> dict[str, dict[str, float | None]]:
+        """Each domain's acceptance length in validation."""
+        rows = zip_longest(self.names, self.before, self.lengths)
+        return {name: {"before": before, "after": after} for name, before, after in rows}
 
 
 def saved(folder: Path) -> list[Path]:

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.console import note, progress
-from blockdraft.data.shards import Sample, Samples
+from blockdraft.data.mixture import Mixture
+from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import Origin, save_draft
 from blockdraft.train import checkpoint
@@ -28,8 +30,8 @@ MOST_SKIPPED = 10  # steps in a row
 @dataclass
 class Loop:
     trainer: Trainer
-    samples: Samples
-    held_out: list[Sample]
+    data: Mixture
+    held_out: list[tuple[list[Sample], float]]  # each domain's answers, and its weight
     state: TrainState
     folder: Path
     origin: Origin
@@ -38,12 +40,16 @@ class Loop:
 
     def run(self, budget: Budget, log: Log) -> None:
         """Train until `state.steps`. If that is open, the pace of the first steps settles it."""
-        state, begun = self.state, time.monotonic()
+        state = self.state
         first, earlier, skipped, alarms = state.step, state.seconds, 0, Alarms()
         budget = budget.less(earlier)
+        if not state.step and state.settings.get("init"):  # the draft to beat
+            self._keep_if_best()
+            state.before = state.lengths
         if state.step and not ranks.on_main((self.folder / "draft/config.json").exists):
             state.best = None
             self._keep_if_best()
+        begun = time.monotonic()
         if state.steps is None and state.step:  # a budget only a little larger settles at once
             self._settle(state.seconds / state.step, budget)
         with progress("Training") as show, deferred_stop() as stops:
@@ -77,7 +83,7 @@ class Loop:
 
     def _step(self) -> dict[str, Any]:
         begun = time.perf_counter()
-        figures = self.trainer.step(self.samples, self.state.step, self.state.steps)
+        figures = self.trainer.step(self.data, self.state.step, self.state.steps)
         self.state.step += 1
         figures["tokens_per_second"] = figures.pop("tokens") / (time.perf_counter() - begun)
         return figures | {"memory_gb": peak_memory_gb(self.trainer.device)}
@@ -87,7 +93,7 @@ class Loop:
         if skipped:
             note(f"Warning: step {step} is skipped, as its loss or gradient is not finite.")
         if skipped == MOST_SKIPPED or (is_last and skipped == step):
-            reason = self.trainer.diagnose(self.samples, step - 1)
+            reason = self.trainer.diagnose(self.data, step - 1)
             raise InputError(f"The last {skipped} steps were not finite. {reason}")
 
     def _settle(self, step_seconds: float, budget: Budget) -> bool:
@@ -101,10 +107,13 @@ class Loop:
 
     def _keep_if_best(self) -> float | None:
         """Validate, and save the draft unless an earlier one was better."""
-        length = self.trainer.validate(self.held_out)
+        lengths = [self.trainer.validate(answers) for answers, _ in self.held_out]
+        known = [(n, weight) for n, (_, weight) in zip(lengths, self.held_out, strict=True) if n]
+        length = fmean(*zip(*known, strict=True)) if known else None
         if length is None or length >= (self.state.best or 0):
             self._save_draft()
             self.state.best, self.state.best_step = length, self.state.step
+            self.state.lengths = lengths
         return length
 
     def _save_draft(self) -> None:

@@ -10,9 +10,16 @@ from blockdraft.train.sharding import split_like, whole
 
 WARMUP_STEPS = 10
 DECAY_SHARE = 0.6
-MOMENTUM = 0.9
+MOMENTUM = 0.75
 WEIGHT_DECAY = 0.05
 ITERATIONS = 4
+POLES = (0.03, 3.0)  # in units of the Gram matrix's mean eigenvalue
+MEAN_SINGULAR_VALUE = 0.8  # as a root mean square
+MOST_GAIN = 5.0  # so that an update of low rank stays small
+# Multiples of the rate. Weights near 1 must move further than a matrix's entries.
+ADAM_RATES = {"base_kernel": 15.0, "norm": 7.0, "selector": 4.5}
+WRITER_RATE = 11.0
+USUAL_RMS = 0.05  # of a matrix that we train
 
 
 def rate_factor(step: int, steps: int | None) -> float:
@@ -21,17 +28,32 @@ def rate_factor(step: int, steps: int | None) -> float:
     return min(1.0, (step + 1) / WARMUP_STEPS, falling)
 
 
-def orthogonalize(matrix: Tensor, in_bf16: bool) -> Tensor:
-    """Push the singular values towards 1, by Muon's Newton-Schulz iteration (Jordan, 2024)."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    wide = matrix.T if tall else matrix
-    wide = wide / wide.norm().clamp(min=1e-12)
-    if in_bf16:
-        wide = wide.bfloat16()
+def newton_schulz(wide: Tensor) -> Tensor:
+    """Muon's own iteration (Jordan, 2024): nothing but matmuls, which suits a GPU."""
     for _ in range(ITERATIONS):
         gram = wide @ wide.T
         polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         wide = torch.addmm(wide, polynomial, wide, beta=3.4445)
+    return wide
+
+
+def rational(wide: Tensor) -> Tensor:
+    """Two damped inverses stand in for the Gram matrix's inverse root, at a third of the work."""
+    gram, identity = wide @ wide.T, torch.eye(len(wide), device=wide.device)
+    low, high = (
+        pole**0.5 * torch.cholesky_inverse(torch.linalg.cholesky(gram + pole * identity))
+        for pole in (each / len(wide) for each in POLES)
+    )
+    result = (low + high) @ wide
+    return result * (MEAN_SINGULAR_VALUE * len(wide) ** 0.5 / result.norm()).clamp(max=MOST_GAIN)
+
+
+def orthogonalize(matrix: Tensor, in_bf16: bool) -> Tensor:
+    """Push the singular values towards 1."""
+    tall = matrix.shape[0] >= matrix.shape[1]
+    wide = matrix.T if tall else matrix
+    wide = wide / wide.norm().clamp(min=1e-12)
+    wide = rational(wide) if wide.is_cpu else newton_schulz(wide.bfloat16() if in_bf16 else wide)
     return wide.T if tall else wide
 
 
@@ -68,19 +90,23 @@ class Muon(torch.optim.Optimizer):
 
 
 def make_optimizers(
-    weights: dict[str, Tensor], table: Tensor, lr: float, in_bf16: bool
+    weights: dict[str, Tensor], table: Tensor, sizes: Tensor | None, lr: float, in_bf16: bool
 ) -> list[torch.optim.Optimizer]:
-    """Layers write to a stream that starts at the embedding's scale, so their steps match it."""
-    writers, matrices, others = [], [], []
-    for name, weight in weights.items():
-        if "o_proj" in name or "down_proj" in name:
-            writers.append(weight)
-        elif weight.ndim == 2 and "conv" not in name and "selector" not in name:
-            matrices.append(weight)
+    """Layers write to a stream that starts at the embedding's scale, so their steps match it.
+
+    `sizes` is each weight's RMS in a draft that is adapted, where a large matrix takes large steps.
+    """
+    stream = float(table[:: max(1, len(table) // 4096)].float().square().mean().sqrt())
+    least = [0.0] * len(weights) if sizes is None else (sizes / USUAL_RMS).tolist()
+    matrices, others = [], []
+    for (name, weight), floor in zip(weights.items(), least, strict=True):
+        if weight.ndim == 2 and "conv" not in name and "selector" not in name:
+            scale = WRITER_RATE * stream if "o_proj" in name or "down_proj" in name else 1.0
+            matrices.append({"params": [weight], "scale": max(scale, floor)})
         else:
-            others.append(weight)
-    scale = 3 * float(table[:: max(1, len(table) // 4096)].float().square().mean().sqrt())
+            factor = next((value for part, value in ADAM_RATES.items() if part in name), 1.0)
+            others.append({"params": [weight], "factor": factor})
     return [
-        Muon([{"params": matrices}, {"params": writers, "scale": scale}], lr, in_bf16),
+        Muon(matrices, lr, in_bf16),
         torch.optim.AdamW(others, lr, betas=(0.9, 0.95), weight_decay=0.0),
     ]

@@ -12,45 +12,52 @@ from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 from blockdraft.eval.replay import block_states, kept_guesses
 from blockdraft.inference.rules import leading
+from blockdraft.model.dflash2 import BlockConvolution
 from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DraftConfig
 from blockdraft.model.target import Target, shape_logits
 from blockdraft.quant.linear import QuantizedLinear
 from blockdraft.quant.storage import as_stored
+from blockdraft.train.codebook import FactoredCodebook, spread_evenly, whiten
 from blockdraft.train.loss import TEACHER_TEMPERATURE, distillation_loss, slot_weights
 
 CALIBRATION_SAMPLES = 8
 COUNTED_SAMPLES = 20_000
 FIRST_LOGIT_SCALE = 0.3  # a tied head answers the mask's embedding with very large logits
+INHERITED = ("codebooks", "covered", "sizes")
 
 
-class FactoredCodebook(nn.Module):
-    """A learned map of the target's centred embedding, so that rare tokens get sensible rows."""
+def token_counts(samples: Sequence[Sample], vocabulary: int) -> Tensor:
+    """In answers."""
+    counts = torch.zeros(vocabulary, dtype=torch.long)
+    for index in range(0, len(samples), -(-len(samples) // COUNTED_SAMPLES)):
+        sample = samples[index]
+        counts.index_add_(0, sample.ids, (torch.arange(len(sample.ids)) >= sample.start).long())
+    return counts
 
-    def __init__(self, table: Tensor, rank: int) -> None:
-        super().__init__()
-        self.table = table
-        self.centre = table.mean(dim=0, dtype=torch.float32)
-        # The score is a product of three projections, so AdamW needs inputs far below unit scale.
-        self.spread = float(table.std(dim=0).float().norm()) / 3
-        self.projection = nn.Linear(table.shape[1], rank, bias=False)
 
-    def inputs(self, ids: Tensor) -> Tensor:
-        return (self.table[ids] - self.centre) / self.spread
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.projection(self.inputs(ids))
-
-    def multiplied_out(self, weight: Tensor) -> Tensor:
-        """Every token's row, under this weight for the projection."""
-        every_token = torch.arange(len(self.table), device=self.table.device)
-        weight = weight.to(self.table.device)
-        return torch.cat([self.inputs(ids) @ weight.T for ids in every_token.split(8192)])
+def inverse_rms(samples: Sequence[Sample], features: Features) -> Tensor:
+    """Of each channel of the features."""
+    squares = []
+    for index in range(0, len(samples), -(-len(samples) // CALIBRATION_SAMPLES)):
+        sample = samples[index]
+        with features.target.in_step():
+            seen = features.get([(sample, torch.tensor([len(sample.ids) - 2]))])[0].features
+        # The first position is an attention sink, with values far beyond all others'.
+        squares.append(seen[min(1, len(seen) - 1) :].float().square().mean(dim=0))
+    mean = torch.stack(squares).mean(dim=0)
+    return (mean + 1e-4 * mean.median() + 1e-12).rsqrt()
 
 
 class Student(nn.Module):
     feature_scale: Tensor  # features have outlier channels, so each is divided by its RMS
     shortlist: Tensor  # the commonest tokens, which alone the loss covers
+    centre: Tensor  # of the embedding, for the codebooks
+    whitening: Tensor
+    # Only when it adapts a draft:
+    codebooks: Tensor | None  # [2, vocabulary, rank]
+    covered: Tensor | None  # [vocabulary]: the tokens that the draft had learned
+    sizes: Tensor | None  # each parameter's RMS at the start
 
     def __init__(
         self, config: DraftConfig, target: Target, loss_vocabulary: int, in_bf16: bool
@@ -60,10 +67,16 @@ class Student(nn.Module):
         self.in_bf16 = in_bf16  # its matmuls; weights stay in fp32
         self.register_buffer("feature_scale", torch.ones(self.draft.fc.in_features))
         self.register_buffer("shortlist", torch.arange(min(loss_vocabulary, config.vocab_size)))
+        for name in INHERITED:
+            self.register_buffer(name, None)
+        self.factored: list[FactoredCodebook] = []
         if (selector := self.draft.candidate_selector) is not None:
-            rank = selector.hidden_projection.out_features
-            selector.predecessor_codebook = FactoredCodebook(target.embedding, rank)
-            selector.successor_codebook = FactoredCodebook(target.embedding, rank)
+            table, rank = target.embedding, selector.hidden_projection.out_features
+            centre, whitening = (each.to(target.device) for each in spread_evenly(table))
+            self.register_buffer("centre", centre)
+            self.register_buffer("whitening", whitening)
+            self.factored = [FactoredCodebook(table, centre, whitening, rank) for _ in range(2)]
+            selector.predecessor_codebook, selector.successor_codebook = self.factored
         for name, weight in self.draft.named_parameters():
             if any(part in name for part in ("o_proj", "down_proj", "successor_codebook")):
                 nn.init.zeros_(weight)
@@ -71,24 +84,54 @@ class Student(nn.Module):
         self.to(target.device)
 
     @torch.no_grad()
-    def calibrate(self, samples: Sequence[Sample], features: Features) -> None:
-        """Measure the features' scale and the commonest tokens, once, before the first step."""
-        counts = torch.zeros(self.draft.config.vocab_size, dtype=torch.long)
-        for index in range(0, len(samples), -(-len(samples) // COUNTED_SAMPLES)):
-            sample = samples[index]
-            counts.index_add_(0, sample.ids, (torch.arange(len(sample.ids)) >= sample.start).long())
+    def calibrate(
+        self, samples: Sequence[Sample], features: Features, start: Draft | None = None
+    ) -> None:
+        """Fit the aids to the data and set the first weights, once, before the first step."""
+        counts = token_counts(samples, self.draft.config.vocab_size)
+        ranks.broadcast(self.feature_scale.copy_(inverse_rms(samples, features)))
+        if self.factored:
+            found = whiten(self.target.embedding, counts)
+            for buffer, value in zip((self.centre, self.whitening), found, strict=True):
+                ranks.broadcast(buffer.copy_(value))
+        if start is None:
+            for module in self.modules():
+                if isinstance(module, BlockConvolution):  # the first guess sees the anchor at once
+                    module.base_kernel[0, 1] = 1
+        else:
+            counts = 2 * counts + self._take_over(start)
         commonest = counts.argsort(descending=True, stable=True)[: len(self.shortlist)]
         self.shortlist.copy_(commonest.sort().values)
-        squares = []
-        for index in range(min(CALIBRATION_SAMPLES, len(samples))):
-            sample = samples[index]
-            with self.target.in_step():
-                seen = features.get([(sample, torch.tensor([len(sample.ids) - 2]))])[0].features
-            # The first position is an attention sink, with values far beyond all others'.
-            squares.append(seen[min(1, len(seen) - 1) :].float().square().mean(dim=0))
-        mean = torch.stack(squares).mean(dim=0)
-        self.feature_scale.copy_((mean + 1e-4 * mean.median() + 1e-12).rsqrt())
-        ranks.broadcast(self.feature_scale)
+
+    def _take_over(self, start: Draft) -> Tensor:
+        """Compute what `start` does. Returns which tokens it has learned."""
+        theirs = {name: weight.float() for name, weight in start.named_parameters()}
+        theirs["fc.weight"] = theirs["fc.weight"] / self.feature_scale.cpu()
+        for name, weight in self.draft.named_parameters():
+            if name in theirs:  # what DFlash2 adds to DFlash starts by doing nothing
+                weight.copy_(theirs[name])
+        covered = torch.zeros(self.draft.config.vocab_size, dtype=torch.bool)
+        covered[start.shortlist or slice(None)] = True
+        inherited = {"covered": covered}
+        if start.candidate_selector is not None:
+            nn.init.zeros_(self.factored[0].projection.weight)
+            inherited["codebooks"] = torch.stack([w for n, w in theirs.items() if "codebook" in n])
+        inherited["sizes"] = torch.stack([w.square().mean().sqrt() for w in self.parameters()])
+        self._inherit(inherited)
+        return covered
+
+    def _inherit(self, tensors: dict[str, Tensor]) -> None:
+        for name in INHERITED:
+            if name in tensors:
+                setattr(self, name, tensors[name].to(self.target.device))
+        if self.codebooks is not None:
+            self.factored[0].base, self.factored[1].base = self.codebooks
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        """From a checkpoint. One that stores no whitening was trained with none."""
+        self._inherit(tensors)
+        plain = {"centre": self.centre, "whitening": self.whitening} if self.factored else {}
+        self.load_state_dict(plain | tensors)
 
     def states(self, batch: Batch) -> Tensor:
         """[batch, anchors, slots, hidden]"""
@@ -112,8 +155,8 @@ class Student(nn.Module):
         """The shortlist's rows of the head and of the codebook's input, which never change."""
         dtype = torch.bfloat16 if self.in_bf16 else torch.float32
         head = self.target.head_weight[self.shortlist].to(dtype)
-        codebook = next((m for m in self.modules() if isinstance(m, FactoredCodebook)), None)
-        return head, head[:, :0] if codebook is None else codebook.inputs(self.shortlist).to(dtype)
+        inputs = self.factored[1].inputs(self.shortlist) if self.factored else head[:, :0]
+        return head, inputs.to(dtype)
 
     def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         config, selector, trained = self.draft.config, self.draft.candidate_selector, batch.trained
@@ -127,7 +170,7 @@ class Student(nn.Module):
         queries, successors = hidden[:, :0], head[:, :0]
         if selector is not None:
             queries = selector.query(hidden, batch.previous[trained])
-            successors = selector.successor_codebook.get_submodule("projection")(codebook_inputs)
+            successors = selector.successor_codebook(self.shortlist, codebook_inputs)
 
         def logits(states: Tensor) -> Tensor:
             return shape_logits(states @ head.T, config.output_multiplier, config.softcap)
@@ -149,4 +192,7 @@ class Student(nn.Module):
         draft = Draft(self.draft.config)
         draft.load_state_dict(tensors)
         draft.shortlist = self.shortlist.tolist()
+        if self.covered is not None:
+            covered = self.covered.index_fill(0, self.shortlist, True)
+            draft.shortlist = None if covered.all() else covered.nonzero()[:, 0].tolist()
         return draft

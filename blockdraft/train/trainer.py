@@ -11,6 +11,7 @@ from torch.nn.utils import clip_grad_norm_
 from blockdraft import ranks
 from blockdraft.data.batches import Anchored, collate, draw_step, micro_batches
 from blockdraft.data.features import Features
+from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample, Samples
 from blockdraft.eval.replay import replay
 from blockdraft.files import digest
@@ -21,6 +22,7 @@ from blockdraft.train.optimizer import make_optimizers, rate_factor
 from blockdraft.train.sharding import local, whole
 
 CLIP_NORM = 1.0
+STRETCHES = 64  # in one validation
 CENSUS_EVERY = 25  # steps
 
 
@@ -33,7 +35,7 @@ class Recipe:
     seed: int
 
 
-CPU_RECIPE = Recipe(global_batch=8, anchors=16, learning_rate=3e-3, loss_vocabulary=4096, seed=0)
+CPU_RECIPE = Recipe(global_batch=16, anchors=12, learning_rate=2e-3, loss_vocabulary=4096, seed=0)
 GPU_RECIPE = Recipe(global_batch=32, anchors=128, learning_rate=1e-3, loss_vocabulary=32768, seed=0)
 
 
@@ -54,7 +56,11 @@ class Trainer:
         self.block_size = self.student.draft.config.block_size
         embedding = features.target.embedding
         self.optimizers = make_optimizers(
-            backend.weights, embedding, recipe.learning_rate, self.student.in_bf16
+            backend.weights,
+            embedding,
+            self.student.sizes,
+            recipe.learning_rate,
+            self.student.in_bf16,
         )
 
     def gradients(self, drawn: list[Anchored]) -> Tensor:
@@ -78,17 +84,17 @@ class Trainer:
         self.backend.collect()
         return ranks.total(totals)
 
-    def step(self, samples: Sequence[Sample], step: int, steps: int | None) -> dict[str, Any]:
+    def step(self, data: Mixture, step: int, steps: int | None) -> dict[str, Any]:
         """A step whose loss or gradient is not finite changes nothing, on any rank."""
         recipe = self.recipe
-        drawn = draw_step(samples, recipe.seed, step, recipe.global_batch, recipe.anchors)
+        drawn = draw_step(data, recipe.seed, step, recipe.global_batch, recipe.anchors)
         totals, health = self._quantized_gradients(drawn, step, steps)
         norm = whole(clip_grad_norm_(self.backend.weights.values(), CLIP_NORM))
         rate = recipe.learning_rate * rate_factor(step, steps)
         is_finite = bool(norm.isfinite() & totals[0].isfinite())
         for optimizer in self.optimizers if is_finite else ():
             for group in optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * group.get("factor", 1.0)
             optimizer.step()
         self.backend.publish()
         loss, blocks, *kept = totals.tolist()
@@ -140,12 +146,13 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, samples: Sequence[Sample]) -> float | None:
-        """The greedy acceptance length, replayed over one fixed stretch of each answer."""
-        width, items, produced = 2 * self.recipe.anchors, [], []
+        """The greedy acceptance length, replayed over fixed stretches of the answers."""
+        width, items, produced = max(2 * self.recipe.anchors, 32), [], []
         for number, sample in enumerate(samples):
             usable = torch.arange(sample.start, len(sample.ids) - 1)
-            offset = 37 * number % max(1, len(usable) - width + 1)
-            items.append(Anchored(sample, usable[offset : offset + width]))
+            span = width * max(1, STRETCHES // len(samples))
+            offset = 37 * number % max(1, len(usable) - span + 1)
+            items += [Anchored(sample, part) for part in usable[offset:][:span].split(width)]
         for group in micro_batches(items, self.micro_batch):
             kept = self.backend.model(collate(group, self.features, self.block_size), True).tolist()
             for item, counts in zip(group, kept, strict=False):
@@ -154,10 +161,10 @@ class Trainer:
         tokens, passes = totals.tolist()
         return tokens / passes if passes else None
 
-    def diagnose(self, samples: Samples, step: int) -> str:
+    def diagnose(self, data: Mixture, step: int) -> str:
         """Why this step was not finite."""
         recipe, weights = self.recipe, self.backend.weights
-        drawn = draw_step(samples, recipe.seed, step, recipe.global_batch, recipe.anchors)
+        drawn = draw_step(data, recipe.seed, step, recipe.global_batch, recipe.anchors)
         groups = micro_batches(drawn, self.micro_batch)
         batches = (collate(items, self.features, self.block_size) for items in groups)
         sound = [bool(b.features.isfinite().all() & b.top_logits.isfinite().all()) for b in batches]

@@ -1,6 +1,7 @@
 import torch
 
 from blockdraft.data.batches import Anchored, collate, draw_step
+from blockdraft.data.mixture import Mixture
 from tests import tiny
 
 
@@ -17,7 +18,11 @@ def test_slots_learn_from_the_row_before_them_and_never_past_the_answer(tmp_path
 def test_an_epoch_visits_each_sample_once_with_fresh_anchors_in_its_answer():
     samples = [tiny.sample(4, 30, seed) for seed in range(6)]
     epochs = [
-        {id(d.sample): d.anchors.tolist() for s in steps for d in draw_step(samples, 0, s, 2, 8)}
+        {
+            id(d.sample): d.anchors.tolist()
+            for s in steps
+            for d in draw_step(Mixture([samples]), 0, s, 2, 8)
+        }
         for steps in (range(3), range(3, 6))
     ]
     assert set(epochs[0]) == set(epochs[1]) == set(map(id, samples))

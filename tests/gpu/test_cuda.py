@@ -6,6 +6,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 from blockdraft.config import Sampling
+from blockdraft.data.mixture import Mixture
 from blockdraft.inference.loop import Decoder, Request
 from blockdraft.inference.pair import for_decoding
 from blockdraft.inference.planner import Planner
@@ -79,7 +80,9 @@ def test_a_draft_learns_its_targets_answer(dtype, prompt, tmp_path):
     recipe = Recipe(1, 64, 0.01, tiny.VOCABULARY, 0)
     trainer = Trainer(Backend(student, Accelerator(), Launch()), features, recipe, 1)
     before = trainer.validate(samples)
-    assert all(trainer.step(samples, step, 150)["loss"] is not None for step in range(150))
+    assert all(
+        trainer.step(Mixture([samples]), step, 150)["loss"] is not None for step in range(150)
+    )
     assert trainer.validate(samples) > max(2, before)
 
 
@@ -92,7 +95,7 @@ def test_over_nccl_fsdp2_with_a_sharded_target_trains_as_one_plain_process(tmp_p
             student = tiny.student(Target(tiny.model(), "tiny", device, kind is FullyShard))
             features, recipe = tiny.features(student, tmp_path), Recipe(4, 8, 3e-3, 259, 0)
             trainer = Trainer(kind(student, accelerator, Launch()), features, recipe, 2)
-            losses.append([trainer.step(samples, step, 8)["loss"] for step in range(8)])
+            losses.append([trainer.step(Mixture([samples]), step, 8)["loss"] for step in range(8)])
     finally:
         torch.distributed.destroy_process_group()
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)

@@ -5,6 +5,7 @@ import torch
 from accelerate import Accelerator
 
 from blockdraft.config import QuantSettings
+from blockdraft.data.mixture import Mixture
 from blockdraft.errors import InputError
 from blockdraft.quant.emulation import Emulation
 from blockdraft.quant.health import disagreement, products
@@ -63,6 +64,6 @@ def test_a_draft_of_odd_sizes_trains_as_under_emulation(kernel, library, format,
         student.draft.recompute = True
         features, recipe = tiny.features(student, tmp_path), Recipe(4, 7, 0.01, tiny.VOCABULARY, 0)
         trainer = Trainer(Backend(student, Accelerator(), Launch()), features, recipe, 2)
-        losses.append([trainer.step(samples, step, 30)["loss"] for step in range(30)])
+        losses.append([trainer.step(Mixture([samples]), step, 30)["loss"] for step in range(30)])
     assert losses[0][-1] < 0.9 * losses[0][0]
     assert losses[0] == pytest.approx(losses[1], rel=0.05)

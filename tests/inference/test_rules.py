@@ -60,7 +60,7 @@ def sequence_p_value(rule, architecture="dflash2", nodes=None):
     for weight in draft.candidate_selector.parameters() if draft.candidate_selector else ():
         weight *= 0.4  # a draft that is sure of itself would hardly be sampled
     requests = [Request(PROMPT, LENGTH, seed) for seed in range(2000)]
-    answers = Decoder(target, rule, draft, nodes and Planner(nodes=nodes)).answers(requests, 500)
+    answers = Decoder(target, rule, draft, nodes and Planner(nodes=nodes)).answers(requests, 1900)
     assert {count for answer in answers for count in answer.produced} == {1, 2, 3}
     tokens = torch.tensor([answer.tokens for answer in answers])
     return p_value(tokens @ TOKENS ** torch.arange(LENGTH).flip(0), exact)

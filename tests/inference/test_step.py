@@ -43,13 +43,13 @@ def test_the_caches_after_any_trees_equal_those_of_a_fresh_prefill(family, trees
     target, draft = pair(family)
     used, fresh = (Stepper(target, rule_for(Sampling(1.0)), (1, 64), draft) for _ in range(2))
     used.lazy, ids = lazy, [0, 2, 1]
-    outcome = used.prefill(ids, 0, Row(2, 0, 50), True)
+    (outcome,) = used.prefill([ids], 0, [Row(2, 0, 50)], True)
     for edges in trees:
         ids += outcome.tokens
         tree = Tree([ids[-1], *(token for _, token in edges)], [0, *(node for node, _ in edges)])
         (outcome,) = used.step([tree], [Row(len(ids) - 1, 0, 50)], len(edges) + 2, True)
     ids += outcome.tokens[:-1]
-    expected = fresh.prefill(ids, 0, Row(len(ids) - 1, 0, 50), True)
+    (expected,) = fresh.prefill([ids], 0, [Row(len(ids) - 1, 0, 50)], True)
     assert outcome.tokens[-1:] == expected.tokens
     torch.testing.assert_close(outcome.lattice.ranks, expected.lattice.ranks, atol=1e-4, rtol=0)
     for ours, theirs in ((used.cache, fresh.cache), (used.proposer.cache, fresh.proposer.cache)):

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 # A server that has imported torch forks each attempt, which saves seconds a time.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["blockdraft.commands", "torch._dynamo", "transformers.models.llama.modeling_llama"]
+    ["blockdraft.commands", "pandas", "torch._dynamo", "transformers.models.llama.modeling_llama"]
 )
 
 

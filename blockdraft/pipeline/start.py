@@ -1,0 +1,45 @@
+"""The draft that --init names, and what a run inherits from it."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from blockdraft.config import DraftSettings, flag, given
+from blockdraft.errors import InputError
+from blockdraft.formats.dflash import Origin, read_config
+from blockdraft.inference.pair import check_shapes
+from blockdraft.model.draft_config import DraftConfig, default_dflash2
+from blockdraft.model.loading import load_shape, locate
+
+
+@dataclass(frozen=True)
+class Start:
+    name: str  # an absolute path, or a hub name
+    config: DraftConfig
+    origin: Origin | None
+
+    @classmethod
+    def read(cls, name: str, out: str) -> "Start":
+        located = locate(name, "--init")
+        if Path(located) == (Path(out).expanduser() / "draft").resolve():
+            raise InputError(f"This run would overwrite its --init, {name}. Choose another --out.")
+        return cls(located, *read_config(name, "--init"))
+
+    def target(self) -> str:
+        if self.origin is None:
+            raise InputError(f"The draft {self.name} does not name its target. Give --target.")
+        return self.origin.target.name
+
+    def shape(self, target: str, asked: DraftSettings, on_gpu: bool) -> DraftConfig:
+        """The draft's own, but for a new block size or the upgrade to DFlash2."""
+        config, shape = self.config, load_shape(target)
+        check_shapes(self.name, config, target, shape)
+        if asked.architecture == "dflash2" and config.dflash2 is None:
+            config = replace(config, dflash2=default_dflash2(shape, on_gpu))
+        config = replace(config, block_size=asked.block_size or config.block_size)
+        own = asdict(config.settings())
+        for key, value in given(asked, DraftSettings).items():
+            if value != own[key]:
+                raise InputError(
+                    f"{flag(key)} is {value}, but the draft of --init has {own[key]}. Remove it."
+                )
+        return config
