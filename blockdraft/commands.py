@@ -51,13 +51,23 @@ from blockdraft.pipeline import evaluate as evaluation
 from blockdraft.pipeline.domains import check_mix, stored_folders
 from blockdraft.pipeline.estimate import Estimate
 from blockdraft.pipeline.job import Job, join_ranks, open_job
+from blockdraft.pipeline.parts import plan_parts, prepare_parts
 from blockdraft.pipeline.prepare import PrepareStage
 from blockdraft.pipeline.run import run_stages
 from blockdraft.pipeline.start import Start
 from blockdraft.pipeline.train import TrainStage
+from blockdraft.train import checkpoint
 
 
-def prepare_stage(options: Options, target: str, sources: list[str]) -> PrepareStage:
+def start_of(options: Options) -> Start | None:
+    place = options[RunSettings]
+    return None if place.init is None else Start.read(place.init, place.out)
+
+
+def prepare_stage(options: Options, sources: list[str]) -> PrepareStage:
+    start = start_of(options)
+    target = options[TargetSettings].target or (start.target() if start else DEFAULT_TARGET)
+    check_mix(options[RunSettings].mix, len(sources))
     for source in sources:
         is_remote(source)  # refuses a missing path before a run folder is made
     return PrepareStage(
@@ -69,11 +79,12 @@ def prepare_stage(options: Options, target: str, sources: list[str]) -> PrepareS
         options[PrepareSettings],
         options[FeatureSettings],
         options[DraftSettings],
+        start,
     )
 
 
 def train_stage(options: Options) -> TrainStage:
-    init, place = options[TrainSettings].init, options[RunSettings]
+    place = options[RunSettings]
     return TrainStage(
         options[TargetSettings].target,
         place.data,
@@ -82,7 +93,8 @@ def train_stage(options: Options) -> TrainStage:
         options[QuantSettings],
         options[FeatureSettings],
         options[TrackSettings],
-        None if init is None else Start.read(init, place.out),
+        start_of(options),
+        place.mix,
     )
 
 
@@ -106,13 +118,10 @@ def load_pair(options: Options, draft: str | None, sharded: bool = False) -> Pai
 
 def run(options: Options, started: float) -> None:
     place, second = options[RunSettings], train_stage(options)
-    target = second.target or (second.start.target() if second.start else DEFAULT_TARGET)
-    first = prepare_stage(options, target, place.data or [str(STANDARD_LIBRARY)])
-    first = replace(first, inherited=second.start.origin if second.start else None)
-    check_mix(second.settings.mix, len(first.sources))
+    first = prepare_stage(options, place.data or [str(STANDARD_LIBRARY)])
     budget = Budget(place.minutes or DEFAULT_MINUTES, started)
     with job_for(options, budget) as job:
-        report = run_stages(job, first, replace(second, target=target))
+        report = run_stages(job, first, replace(second, target=first.target))
     if is_main_process():
         print_table(report["domains"])
         note(f"Try it: blockdraft generate --draft {job.folder / 'draft'} PROMPT")
@@ -120,11 +129,11 @@ def run(options: Options, started: float) -> None:
 
 def prepare(options: Options, started: float) -> None:
     model, place = options[TargetSettings], options[RunSettings]
-    if not model.target or not place.data:
+    if not (model.target or place.init) or not place.data:
         raise InputError("prepare needs a model and prompts. Give --target and --data.")
-    stage = prepare_stage(options, model.target, place.data)
+    stage = prepare_stage(options, place.data)
     with job_for(options, Budget(place.minutes, started)) as job:
-        stage.run(job)
+        prepare_parts(job, stage, plan_parts(job, stage, place.mix, stage.start), 1.0)
 
 
 def train(options: Options, started: float) -> None:
@@ -132,10 +141,11 @@ def train(options: Options, started: float) -> None:
     with job_for(options, Budget(place.minutes, started)) as job:
         # One config file serves all commands, so `data` may repeat the sources of an earlier one.
         recorded = job.recorded()
-        earlier = recorded.get("run") or recorded.get("prepare", {})
+        earlier = recorded.get("domains") or recorded.get("prepare", {})
         if earlier and place.data in (None, earlier["data"]):
-            own = earlier.get("folders")
-            stage = replace(stage, prepared=stored_folders(job.folder, own) if own else None)
+            stage = replace(stage, prepared=None)
+            if "folders" in earlier and not checkpoint.latest(job.folder / "checkpoints"):
+                stage = replace(stage, prepared=stored_folders(job.folder, earlier["folders"]))
         stage.run(job)
 
 

@@ -90,7 +90,11 @@ class DeviceSettings(Settings):
 class RunSettings(Settings):
     out: str = setting("runs/default", "the run folder; repeating a command continues it")
     data: list[str] | None = setting(
-        None, "sources (folders, files, hub datasets), or for run and train, prepared run folders"
+        None, "source folders, files, hub datasets or prepared run folders; train takes the last"
+    )
+    init: str | None = setting(None, "a draft to start from: a hub name or a folder")
+    mix: list[float] | None = setting(
+        None, "a weight for each entry of --data; by default every answer counts alike", above=0
     )
     minutes: float | None = setting(None, "the time budget after downloads", above=0)
 
@@ -175,10 +179,6 @@ class FeatureSettings(Settings):
 
 @dataclass(frozen=True)
 class TrainSettings(Settings):
-    init: str | None = setting(None, "a draft to start from: a hub name or a folder")
-    mix: list[float] | None = setting(
-        None, "a weight for each entry of --data; by default every answer counts alike", above=0
-    )
     steps: int | None = setting(None, "optimizer steps", least=1)
     global_batch: int | None = setting(None, "sequences per step, over all processes", least=1)
     micro_batch: int = setting(4, "the most sequences in one forward pass", least=1)

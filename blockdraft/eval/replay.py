@@ -8,6 +8,7 @@ from torch import Tensor
 from blockdraft.data.batches import Anchored, Batch, collate
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
+from blockdraft.errors import InputError
 from blockdraft.eval.acceptance import loops
 from blockdraft.model.draft import Draft
 from blockdraft.model.target import Target
@@ -61,4 +62,6 @@ def replayed_length(draft: Draft, features: Features, samples: Iterable[Sample])
             batch = collate([Anchored(sample, anchors)], features, draft.config.block_size)
             states = block_states(draft, target, batch, batch.features.to(target.dtype))
             produced += replay(kept_guesses(draft, target, batch, states)[0].tolist())
+    if not produced:
+        raise InputError("No answer is left to replay. Prepare more prompts.")
     return sum(produced) / len(produced)

@@ -66,12 +66,17 @@ class Estimate:
         size = pick_dtype(precision, default_device()).itemsize
         return cls(settings, size, {"target": weights * size, "context": context * size})
 
-    def add_draft(self, config: DraftConfig, launch: Launch, checkpoints: int) -> None:
+    def add_draft(
+        self, config: DraftConfig, launch: Launch, checkpoints: int, adapts: bool = False
+    ) -> None:
         """Weights, gradients and momentum, each in fp32, and this many more checkpoints."""
         trained, codebooks = draft_weights(config)
         parts = len(launch.sharded) + 3 * bool(launch.zero)  # ZeRO adds copies, all sharded
         self.memory["draft"] = 4 * trained * (3 - len(launch.sharded) + parts / ranks.count())
         self.disk = 8 * trained * checkpoints + self.value_bytes * (trained + codebooks)
+        if adapts:  # the first draft's codebooks stay whole
+            self.memory["draft"] += 4 * codebooks
+            self.disk += 4 * codebooks * checkpoints
 
     def add_activations(
         self, config: DraftConfig, sequences: int, anchors: int, length: int, recompute: bool

@@ -1,6 +1,7 @@
 """The eval stage: a draft and prompts to acceptance and speed."""
 
 from dataclasses import asdict, dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,11 @@ def first_turns(
 
 
 def held_out_prompts(run: Path) -> list[list[int]]:
-    """Those of the data that the run trained on, which may be other runs'."""
+    """Those of the data that the run trained on, which may be other runs'. Domains take turns."""
     found = checkpoint.latest(run / "checkpoints")
     folders = [data_folder(name) for name in stored_folders(run, found[1].data if found else [])]
-    return [sample.prompt for sample in Samples(folders, held_out=True)]
+    turns = zip_longest(*(Samples([folder], held_out=True) for folder in folders))
+    return [sample.prompt for turn in turns for sample in turn if sample]
 
 
 @dataclass(frozen=True)

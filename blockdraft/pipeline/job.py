@@ -102,8 +102,8 @@ def lock(folder: Path, stack: ExitStack) -> None:
         raise InputError(f"Another job holds {folder}. Wait, or choose another --out.") from error
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Change --out.") from error
-    for stage in ("", "data", "features", "checkpoints", "draft"):
-        for leftover in (folder / stage).glob(".*.*.partial"):
+    for stage in (".", "data", "features", "checkpoints", "draft", "source-*", "source-*/*"):
+        for leftover in folder.glob(f"{stage}/.*.*.partial"):
             leftover.unlink()
 
 

@@ -34,6 +34,7 @@ from blockdraft.model.identity import Identity
 from blockdraft.model.loading import load_model, load_shape, load_tokenizer, locate
 from blockdraft.model.target import stop_ids_of
 from blockdraft.pipeline.job import Job, describe
+from blockdraft.pipeline.start import Start
 
 NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0}  # a manifest holds only other values
 MAX_LENGTH = 4096
@@ -55,20 +56,22 @@ class PrepareStage:
     settings: PrepareSettings
     features: FeatureSettings
     draft: DraftSettings
-    inherited: Origin | None = None  # says how prompts are built, where the settings do not
+    start: Start | None  # says how prompts are built where the settings do not, and what to tap
 
     def run(self, job: Job, share: float = 1.0) -> None:
         """Use at most `share` of the job's budget."""
         folder, prompts, sampling = job.folder / "data", self.prompts, self.sampling
         template, keep = read_template(prompts.chat_template), self.settings.answers == "keep"
-        if self.inherited is not None:
-            template = template or self.inherited.chat_template
+        if inherited := self.start and self.start.origin:
+            template = template or inherited.chat_template
             if prompts.template_kwargs is None:
-                prompts = replace(prompts, template_kwargs=self.inherited.template_kwargs)
+                prompts = replace(prompts, template_kwargs=inherited.template_kwargs)
         with job.budget.paused():
             shape = load_shape(self.target)
             chat = Chat(load_tokenizer(self.target), template, prompts.template_kwargs)
         taps = derive_config(shape, self.draft, 0, job.on_gpu).target_layer_ids
+        if self.start:
+            taps = self.start.shape(self.target, self.draft, job.on_gpu).target_layer_ids
         stored = Manifest.agreed_if_any(folder)
         usual = {"max_length": MAX_LENGTH, "max_new_tokens": 1024 if job.on_gpu else 128}
         usual = stored.settings if stored else usual
@@ -90,7 +93,7 @@ class PrepareStage:
             **{k: getattr(sampling, k) for k in NEUTRAL if getattr(sampling, k) != NEUTRAL[k]},
         }
         if stored:
-            advice = f" `blockdraft train --out {job.folder}` trains on what is prepared."
+            advice = " `blockdraft train` with the same --out trains on what is prepared."
             refuse_changes(NEUTRAL | stored.settings, NEUTRAL | settings, folder, advice)
         if server is None:
             target = job.target(self.target)

@@ -6,9 +6,10 @@ from pathlib import Path
 from blockdraft.config import DraftSettings, flag, given
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import Origin, read_config
-from blockdraft.inference.pair import check_shapes
+from blockdraft.inference.pair import check_shapes, other_target
 from blockdraft.model.draft_config import DraftConfig, default_dflash2
 from blockdraft.model.loading import load_shape, locate
+from blockdraft.model.target import Target
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Start:
         if self.origin is None:
             raise InputError(f"The draft {self.name} does not name its target. Give --target.")
         return self.origin.target.name
+
+    def check_learned(self, target: Target) -> None:
+        own, other = self.origin and self.origin.target, target.identity
+        if own and own.digest != other.digest and not own.is_related(other):
+            raise other_target(self.name, other.name, f"it learned the weights of {own.name}")
 
     def shape(self, target: str, asked: DraftSettings, on_gpu: bool) -> DraftConfig:
         """The draft's own, but for a new block size or the upgrade to DFlash2."""

@@ -79,14 +79,15 @@ class TrainStage:
     quantization: QuantSettings
     features: FeatureSettings
     tracking: TrackSettings
-    start: Start | None = None
+    start: Start | None
+    mix: list[float] | None
     names: list[str] | None = None  # of the domains, if not those of their folders
 
     def run(self, job: Job, reserved_seconds: float = 0.0) -> TrainState:
         """Train until `reserved_seconds` before the budget's end."""
         found = checkpoint.latest(job.folder / "checkpoints")
         folders = self.prepared or stored_folders(job.folder, found[1].data if found else [])
-        check_mix(self.settings.mix, len(folders))
+        check_mix(self.mix, len(folders))
         domains = Domains.open(folders)
         samples, origin = domains.samples, domains.manifests[0].origin
         name = self.target or origin.target.name
@@ -109,6 +110,8 @@ class TrainStage:
 
         target = job.target(name)
         domains.check_answered_by(target)
+        if self.start:
+            self.start.check_learned(target)
         features = self._features(job, target, plan.config, domains.folders, samples)
         note(f"Train: {describe(resolved)}, features {'cached' if features.cached else 'live'}.")
         trainer = self._trainer(job, plan, features, samples)
@@ -136,7 +139,7 @@ class TrainStage:
         """Refuse what differs from the checkpoint, or cannot fit with sequences of this length."""
         path, state = found or (None, TrainState({}))
         settings, checkpoints = self.settings, job.folder / "checkpoints"
-        extras = {"init": self.start and self.start.name, "mix": settings.mix}
+        extras = {"init": self.start and self.start.name, "mix": self.mix}
         stored = dict.fromkeys(extras) | state.settings if found else extras
         asked = given(settings, Recipe)
         changes = given(self.draft, DraftSettings) | asked | {k: v for k, v in extras.items() if v}
@@ -156,7 +159,7 @@ class TrainStage:
 
         estimate = job.estimate(target, length)
         to_write = max(1, settings.keep_checkpoints + 1 - len(checkpoint.saved(checkpoints)))
-        estimate.add_draft(config, job.launch, to_write)
+        estimate.add_draft(config, job.launch, to_write, "init" in extras)
         sequences = min(settings.micro_batch, ceil(recipe.global_batch / ranks.count()))
         estimate.add_activations(config, sequences, recipe.anchors, length, self._recomputes(job))
         estimate.check(job.folder)

@@ -145,3 +145,33 @@ def test_a_checkpoint_with_no_whitening_or_domains_opens(cli, trained, tmp_path)
     found = load_draft(str(run / "draft")).candidate_selector.successor_codebook.weight
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     cli("train", "--out", run, "--steps", 151)
+
+
+def test_one_config_with_a_mix_serves_prepare_and_train(cli, trained, logs, tmp_path):
+    settings = {"init": trained / "draft", "data": [logs("a", "x"), logs("b", "y"), trained]}
+    settings |= {"mix": [1, 2, 1], "max_prompts": 9, "max_new_tokens": 4, "steps": 2}
+    config = tmp_path / "config.yaml"
+    config.write_text(json.dumps(settings | {"out": tmp_path / "run"}, default=str))
+    cli("prepare", "--config", config)
+    cli("train", "--config", config)
+    assert len(validation(tmp_path / "run")) == 3
+    flags = "--data", tmp_path / "a.jsonl", trained, "--mix", 1, 1
+    assert "other settings" in cli("run", "--config", config, *flags, status=2).err
+    cli("train", "--out", tmp_path / "run", "--steps", 3)
+
+
+def test_a_bad_second_source_or_another_target_is_refused_first(cli, trained, prompts, tmp_path):
+    bad, out = tiny.write_jsonl(tmp_path / "bad.jsonl", [{"size": 1}]), tmp_path / "run"
+    command = "run", "--init", trained / "draft", "--out", out, "--data", prompts
+    assert "no known prompt column" in cli(*command, bad, status=2).err
+    other = tiny.save_target(tmp_path / "other", seed=1)
+    assert "another target" in cli(*command, "--target", other, status=2).err
+    assert not (out / "data").exists()
+
+
+def test_a_repository_with_a_manifest_of_its_own_is_a_source(cli, target_folder, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/manifest.json").write_text('{"name": "app"}')
+    (tmp_path / "app/main.js").write_text("let x = 1;\n")
+    flags = "--target", target_folder, "--data", tmp_path / "app", "--max-new-tokens", 4
+    assert "Prepared 1 answers" in cli("prepare", *flags, "--out", tmp_path / "run").err
