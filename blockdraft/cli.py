@@ -1,5 +1,6 @@
 """Arguments in, exit status out."""
 
+import logging
 import os
 import signal
 import sys
@@ -151,12 +152,14 @@ def dispatch(arguments: Sequence[str], started: float) -> None:
         raise InputError(f"Name one of these commands: {', '.join(COMMANDS)}.")
     options = parse(arguments[0], arguments[1:])
 
+    # torch warns of torchao's enums whenever transformers imports it.
+    logging.getLogger("torch.utils._pytree").addFilter(lambda r: "Enum" not in r.getMessage())
     # Only now, so that help and mistakes in flags do not wait for torch.
-    from transformers.utils import logging
+    from transformers.utils.logging import disable_progress_bar
 
     from blockdraft import commands
 
-    logging.disable_progress_bar()
+    disable_progress_bar()
     getattr(commands, "evaluate" if arguments[0] == "eval" else arguments[0])(options, started)
 
 

@@ -21,7 +21,7 @@ from blockdraft.pipeline.prepare import PrepareStage
 from blockdraft.pipeline.train import TrainStage
 from blockdraft.train import checkpoint
 
-PREPARE_SHARE = 0.56
+PREPARE_SHARE = 0.64
 EVAL_SHARE = 0.04
 MOST_EVAL_SECONDS = 600
 SPARE_SECONDS = 3  # for saving the draft, and for the process to end
