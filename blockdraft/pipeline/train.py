@@ -60,7 +60,7 @@ class Plan:
 
 
 def summarize(state: TrainState, draft: Path) -> None:
-    best = "" if state.best is None else f", the best in validation at {state.best:.2f}"
+    best = "" if state.best is None else f", which validates at {state.best:.2f}"
     note(f"{draft} holds step {state.best_step:,} of {state.step:,}{best}.")
     for name, lengths in state.domains().items():
         before, after = lengths["before"], lengths["after"]

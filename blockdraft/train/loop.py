@@ -24,6 +24,7 @@ from blockdraft.train.tracking import Log, peak_memory_gb
 from blockdraft.train.trainer import Trainer
 
 SETTLE_AT = 0.9 * (1 - DECAY_SHARE)  # of the budget: just before the rate starts to fall
+VALIDATION_NOISE = 0.02  # by which the last step, with the rate fallen, may trail and still win
 MOST_SKIPPED = 10  # steps in a row
 
 
@@ -110,10 +111,11 @@ class Loop:
         lengths = [self.trainer.validate(answers) for answers, _ in self.held_out]
         known = [(n, weight) for n, (_, weight) in zip(lengths, self.held_out, strict=True) if n]
         length = fmean(*zip(*known, strict=True)) if known else None
-        if length is None or length >= (self.state.best or 0):
+        state = self.state
+        margin = VALIDATION_NOISE if state.step == state.steps and state.best_step else 0
+        if length is None or length >= (1 - margin) * (state.best or 0):
             self._save_draft()
-            self.state.best, self.state.best_step = length, self.state.step
-            self.state.lengths = lengths
+            state.best, state.best_step, state.lengths = length, state.step, lengths
         return length
 
     def _save_draft(self) -> None:

@@ -67,7 +67,7 @@ def test_a_published_draft_starts_as_dflash2_with_the_same_predictions(
 def test_adapting_learns_a_new_domain_and_mixing_keeps_the_old_one(cli, logs, tmp_path):
     target = tiny.save_target(tmp_path / "target", eos_token_id=None)
     old, new, mixed = tmp_path / "old", logs("b", "zyxwvuts" * 3), tmp_path / "mixed"
-    recipe = "--learning-rate", 0.02, "--global-batch", 4, "--steps", 40
+    recipe = "--learning-rate", 0.005, "--global-batch", 4, "--steps", 60
     flags = "--answers", "keep", "--max-new-tokens", 4, *recipe
     first = "--target", target, "--data", logs("a", "abcdefgh" * 3), "--block-size", 3
     cli("run", *first, *flags, "--out", old)

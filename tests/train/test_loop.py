@@ -21,7 +21,10 @@ def test_the_draft_is_that_of_the_best_validation_and_few_checkpoints_stay(cli, 
         cli("train", "--out", out, "--learning-rate", 0.1, "--steps", steps, "--global-batch", 1)
         drafts[steps] = (out / "draft/model.safetensors").read_bytes()
     lengths = {line["step"]: line.get("validation_acceptance_length") for line in metrics(out)}
-    kept = [lengths[s] >= max(lengths[e] for e in drafts if e < s) for s in list(drafts)[1:]]
+    kept, best = [], lengths[6]
+    for steps in list(drafts)[1:]:
+        kept.append(lengths[steps] >= 0.98 * best)  # each is a last step
+        best = lengths[steps] if kept[-1] else best
     assert kept == [drafts[s] != drafts[s - 6] for s in list(drafts)[1:]]
     assert set(kept) == {True, False}
     assert sorted(int(path.stem[5:]) for path in out.glob("checkpoints/*")) == [48, 54, 60]
