@@ -101,7 +101,7 @@ def main() -> None:
     add("--report", type=Path, nargs="*", default=[], help="other prepared runs, to replay")
     add("--minutes", type=float, default=30, help="the baseline's")
     add("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="tried for it")
-    add("--trial-minutes", type=float, default=2, help="for each rate")
+    add("--trial-minutes", type=float, default=5, help="for each rate")
     add("--steps", type=int, nargs="*", default=[50, 100], help="ours, one run for each")
     add("--seeds", type=int, nargs="+", default=[0, 1])
     add("--json", type=Path, required=True, help="the results; a stopped benchmark continues it")
