@@ -38,6 +38,9 @@ if [ "${1:-}" = --dev ]; then
     install --no-deps "dflash==0.1.0" # the tests' reference; it pins an older transformers
     # It cannot be imported without CUDA, so it stays off the path, and the tests read its source.
     install --no-deps --upgrade --target "$venv/reference" "transformer-engine==2.21.0"
+    # Their loaders check the exports, in processes of their own. SGLang has wheels for Linux only.
+    install --no-deps --upgrade --target "$venv/reference" "speculators==0.9.0"
+    [ "$(uname)" != Linux ] || install --no-deps --upgrade --target "$venv/reference" "sglang==1.0.1"
 else
     install "$source"
 fi

@@ -49,7 +49,7 @@ COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
         "stream one answer",
         (config.GenerateSettings, *MODEL, config.Sampling, config.Speculation),
     ),
-    "export": ("write a draft with quantized weights", (config.ExportSettings,)),
+    "export": ("write a draft for an engine, or with quantized weights", (config.ExportSettings,)),
 }
 REPEATED = ("stop",)  # one value a flag, or the list would swallow the prompt
 POSITIONAL = ("prompt", "source")
@@ -135,8 +135,10 @@ def parse(command: str, arguments: Sequence[str]) -> Options:
     parser = make_parser(command)
     values = parser.parse_args(arguments)
     if values.config is not None:
-        stored = read_config(values.config, command).items()
-        parser.set_defaults({k: v for k, v in stored if not (k in REPEATED and values[k])})
+        stored = read_config(values.config, command)
+        if command == "eval" and any(values[key] or key in stored for key in ("draft", "run")):
+            stored.pop("server", None)  # in a file that commands share, it is the one for prepare
+        parser.set_defaults({k: v for k, v in stored.items() if not (k in REPEATED and values[k])})
         values = parser.parse_args(arguments)
     return Options(
         group(**{item.name: values[item.name] for item in fields(group)})

@@ -40,8 +40,9 @@ from blockdraft.data.sources import STANDARD_LIBRARY, is_remote, read_source
 from blockdraft.errors import InputError
 from blockdraft.eval.table import print_table
 from blockdraft.files import check_writable, write_json
-from blockdraft.formats.compressed import export_draft
-from blockdraft.formats.dflash import read_config
+from blockdraft.formats.engines import ENGINES
+from blockdraft.formats.export import export_draft
+from blockdraft.formats.reading import read_config
 from blockdraft.inference.loop import Request
 from blockdraft.inference.pair import Pair
 from blockdraft.inference.text import Stops
@@ -54,6 +55,7 @@ from blockdraft.pipeline.job import Job, join_ranks, open_job
 from blockdraft.pipeline.parts import plan_parts, prepare_parts
 from blockdraft.pipeline.prepare import PrepareStage
 from blockdraft.pipeline.run import run_stages
+from blockdraft.pipeline.served import measure_server
 from blockdraft.pipeline.start import Start
 from blockdraft.pipeline.train import TrainStage
 from blockdraft.train import checkpoint
@@ -151,12 +153,18 @@ def train(options: Options, started: float) -> None:
 
 def evaluate(options: Options, started: float) -> None:
     settings = options[EvalSettings]
-    if not settings.run and not (settings.draft and settings.prompts):
-        raise InputError("eval needs a draft and prompts. Give --draft and --prompts, or --run.")
+    if not settings.run and not ((settings.draft or settings.server) and settings.prompts):
+        raise InputError(
+            "eval needs a draft and prompts. Give --prompts with --draft or --server, or --run."
+        )
+    if settings.concurrency and not settings.server:
+        raise InputError("--concurrency is for a server. Add --server, or use --batch-size.")
     if settings.json:
         check_writable(Path(settings.json).expanduser(), "--json")
     with join_ranks():
-        results = measure_draft(options)
+        results = (
+            measure_server(options, url) if (url := settings.server) else measure_draft(options)
+        )
     if is_main_process():
         print_table(results["domains"])
         if settings.json:
@@ -164,31 +172,31 @@ def evaluate(options: Options, started: float) -> None:
 
 
 def measure_draft(options: Options) -> dict[str, Any]:
-    settings, prompts = options[EvalSettings], options[PromptSettings]
-    draft, domains = settings.draft, {}
-    if settings.run:
-        folder = Path(settings.run).expanduser()
-        draft = draft or str(folder / "draft")
-        if held_out := evaluation.held_out_prompts(folder):
-            domains[evaluation.HELD_OUT] = held_out[: settings.limit]
-        elif not settings.prompts:
-            raise InputError(f"{folder} holds nothing out. Name files with --prompts.")
-    files = evaluation.read_prompt_files(
-        settings.prompts or [], options[ColumnSettings], [*domains]
-    )
+    settings, asked, sampling = options[EvalSettings], options[PromptSettings], options[Sampling]
     model, devices = options[TargetSettings], options[DeviceSettings]
-    _, origin = read_config(draft or "")
+    prompts = evaluation.Prompts.read(options)
+    config, origin = read_config(prompts.draft or "")
+    if (guesses := settings.draft_tokens or config.block_size - 1) >= config.block_size:
+        raise InputError(f"--draft-tokens must be at most {config.block_size - 1} for this draft.")
+    if settings.engine:
+        sampling = ENGINES[settings.engine].sampling(sampling, config)
     if target := model.target or (origin and origin.target.name):
         Estimate.of_target(target, model.precision, devices, 0).check()
-    pair = load_pair(options, draft, devices.shard_target)
+    pair = load_pair(options, prompts.draft, devices.shard_target)
+    assert pair.draft is not None
+    pair.draft.config = replace(config, block_size=guesses + 1)  # engines shorten the block too
     limit = pair.target.shape.context_limit
-    limit = min(limit, prompts.max_length or limit)
-    for name, conversations in files.items():
-        domains[name] = evaluation.first_turns(conversations, pair.chat, limit, settings.limit)
-    sampling, tokens = options[Sampling], prompts.max_new_tokens or DEFAULT_NEW_TOKENS
+    limit = min(limit, asked.max_length or limit)
     stage = evaluation.EvalStage(
-        sampling, tokens, limit, settings.timed, options[Speculation].tree_nodes
+        sampling,
+        asked.max_new_tokens or DEFAULT_NEW_TOKENS,
+        limit,
+        settings.timed,
+        options[Speculation].tree_nodes,
+        settings.engine,
+        settings.batch_size,
     )
+    domains = prompts.encoded(pair.chat, limit, settings.limit)
     return stage.run(pair.decoder(sampling, chain=True), domains, Budget(None))
 
 
@@ -220,12 +228,17 @@ def export(options: Options, started: float) -> None:
     settings = options[ExportSettings]
     if not (settings.draft and settings.format and settings.out):
         raise InputError("export needs --draft, --format and --out. Give all three.")
-    sizes = export_draft(settings.draft, settings.format, Path(settings.out).expanduser())
+    out, shown = Path(settings.out).expanduser(), printable(settings.out)
+    size, command, sizes = export_draft(settings.draft, settings.format, out, settings.target)
+    if sizes is None:
+        print(f"{shown} holds the draft in {size / 1e6:.4g} MB. Serve it with:")
+        print(printable(command or ""))
+        return
     print(
-        f"{printable(settings.out)} holds {sizes.layers} layers in {settings.format}: "
+        f"{shown} holds {sizes.layers} layers in {settings.format}: "
         f"weights only, with activations unquantized. They take {sizes.packed / 1e6:.3g} MB, "
         f"{sizes.in_bf16 / sizes.packed:.2f} times less than in bf16. "
-        f"The rest is in bf16, and the whole file takes {sizes.file / 1e6:.4g} MB."
+        f"The rest is in bf16, and the whole file takes {size / 1e6:.4g} MB."
     )
 
 

@@ -15,7 +15,9 @@ Precision = Literal["auto", "fp32", "bf16", "fp8", "mxfp8", "nvfp4", "fp8-nvfp4"
 LOW_PRECISIONS = get_args(Precision)[3:]
 Library = Literal["transformer-engine", "torchao"]
 Storage = Literal["fp8", "nvfp4"]
-Verify = Literal["coupled", "rejection"]
+Format = Literal["vllm", "sglang", "speculators", "gguf", "fp8", "nvfp4"]
+EngineName = Literal["vllm", "sglang", "llama.cpp"]
+Verify = Literal["coupled", "rejection", "tokenwise"]
 
 
 def flag(name: str) -> str:
@@ -135,7 +137,9 @@ class Sampling(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.verify not in get_args(Verify):
-            raise InputError(f"--verify must be coupled or rejection, not {self.verify!r}.")
+            raise InputError(
+                f"--verify must be coupled, rejection or tokenwise, not {self.verify!r}."
+            )
 
 
 @dataclass(frozen=True)
@@ -232,6 +236,17 @@ class EvalSettings(Settings):
         None, "time only this many prompts per file, and decode the rest in batches", least=0
     )
     json: str | None = setting(None, "write the results to this file too")
+    engine: EngineName | None = setting(None, "draft and verify as this engine does by default")
+    draft_tokens: int | None = setting(None, "guesses per block; by default all", least=1)
+    batch_size: int | None = setting(None, "also time this many prompts at once", least=1)
+    server: str | None = setting(None, "measure this running server instead, as http://HOST:PORT")
+    server_model: str | None = setting(None, "the target's name there, if it serves several")
+    concurrency: list[int] | None = setting(
+        None,
+        "requests at once to --server, one round for each; 1 4 16 by default",
+        least=1,
+        most=1024,
+    )
 
 
 @dataclass(frozen=True)
@@ -245,8 +260,9 @@ class GenerateSettings(Settings):
 @dataclass(frozen=True)
 class ExportSettings(Settings):
     draft: str | None = setting(None, "the draft: a hub name or a folder")
-    format: Storage | None = setting(None, "how the weights are stored, for compressed-tensors")
-    out: str | None = setting(None, "a new folder, or that of an earlier export")
+    format: Format | None = setting(None, "an engine's format, or quantized weights")
+    out: str | None = setting(None, "a new folder (for gguf, a file), or an earlier export")
+    target: str | None = setting(None, "the draft's target, if it does not name one")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from blockdraft.config import FeatureSettings
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Manifest, Samples
 from blockdraft.eval.replay import replayed_length
-from blockdraft.formats.dflash import load_draft
+from blockdraft.formats.reading import load_draft
 from blockdraft.inference.pair import for_decoding
 from blockdraft.model.loading import load_target
 

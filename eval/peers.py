@@ -9,7 +9,7 @@ from urllib import request as http
 import torch
 from transformers import AutoModelForCausalLM
 
-from blockdraft.formats.dflash import read_config
+from blockdraft.formats.reading import read_config
 from blockdraft.inference.loop import Request
 from blockdraft.model.target import Target
 

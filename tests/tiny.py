@@ -47,14 +47,14 @@ DELTA_NET = {
 }
 
 
-def tokenizer(template=TEMPLATE):
+def tokenizer(template=TEMPLATE, special=SPECIAL):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(SPECIAL)
+    core.add_special_tokens(special)
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token=SPECIAL[0], chat_template=template
+        tokenizer_object=core, eos_token=next(iter(special), None), chat_template=template
     )
 
 

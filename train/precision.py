@@ -21,8 +21,9 @@ from blockdraft.data.shards import Manifest, Sample, Samples
 from blockdraft.eval.acceptance import loops
 from blockdraft.eval.replay import replayed_length
 from blockdraft.files import read_json, write_json
-from blockdraft.formats.compressed import export_draft
-from blockdraft.formats.dflash import load_draft, save_draft
+from blockdraft.formats.dflash import save_draft
+from blockdraft.formats.export import export_draft
+from blockdraft.formats.reading import load_draft
 from blockdraft.inference.pair import for_decoding
 from blockdraft.model.draft_config import DraftConfig, derive_config, spare_token
 from blockdraft.model.loading import load_target, load_tokenizer, trains_in_bf16
@@ -154,7 +155,9 @@ def main() -> None:
             save_draft(student.folded(dict(student.named_parameters())), origin, folder)
             result["accepted_guesses"] = accepted_guesses(folder, features, answers)
             for storage in VARIANTS[name].exports:
-                sizes = export_draft(str(folder), storage, Path(scratch, storage))._asdict()
+                size, _, quantized = export_draft(str(folder), storage, Path(scratch, storage))
+                sizes = {key: getattr(quantized, key) for key in ("layers", "packed", "in_bf16")}
+                sizes["file"] = size
                 guesses = accepted_guesses(Path(scratch, storage), features, answers)
                 result[f"{storage}_export"] = {"accepted_guesses": guesses, **sizes}
         results[name] = result

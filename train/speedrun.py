@@ -22,7 +22,7 @@ from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Manifest, Samples
 from blockdraft.eval.replay import replayed_length
 from blockdraft.files import read_json, write_json
-from blockdraft.formats.dflash import load_draft
+from blockdraft.formats.reading import load_draft
 from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DraftConfig, derive_config, spare_token
 from blockdraft.model.loading import load_target, load_tokenizer

@@ -1,8 +1,10 @@
-"""Answers from a vLLM or SGLang server, through the OpenAI completions protocol."""
+"""Answers from a serving engine, through the OpenAI completions protocol."""
 
 import json
 import os
+from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from threading import Event
@@ -22,6 +24,12 @@ KEY_VARIABLE = "BLOCKDRAFT_API_KEY"
 PAUSES = (0.5, 1, 2, 4, 8, 16, 32)  # seconds before each retry
 ANSWER_SECONDS = 900
 GREETING_SECONDS = 30
+
+
+def sampling_fields(sampling: Sampling) -> dict[str, Any]:
+    """All are sent, or the server would take them from the model's generation config."""
+    names = "temperature", "top_p", "min_p", "repetition_penalty"
+    return {name: getattr(sampling, name) for name in names} | {"top_k": sampling.top_k or -1}
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Server:
     def model(self, asked: str | None, max_length: int) -> str:
         """The name that requests must carry. This also shows that the server is up."""
         try:
-            listed = self._send("models", None, GREETING_SECONDS)["data"]
+            listed = json.loads(self._send(f"{self.url}/models", None, GREETING_SECONDS))["data"]
             limits = {each["id"]: int(each.get("max_model_len") or max_length) for each in listed}
         except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
             raise InputError(
@@ -63,9 +71,10 @@ class Server:
 
     def complete(self, body: dict[str, Any]) -> Any:
         """Try again for as long as the fault may pass."""
+        path = "chat/completions" if "messages" in body else "completions"
         for pause in (*PAUSES, None):
             try:
-                return self._send("completions", body, ANSWER_SECONDS)
+                return json.loads(self._send(f"{self.url}/{path}", body, ANSWER_SECONDS))
             except (OSError, HTTPException, ValueError) as error:
                 if (
                     isinstance(error, HTTPError)
@@ -80,13 +89,30 @@ class Server:
                 if pause is None or self.given_up.wait(pause):
                     raise OSError(f"{self.url} keeps failing: {first_line(error)}") from error
 
-    def _send(self, path: str, body: dict[str, Any] | None, seconds: float) -> Any:
+    def complete_all(
+        self, bodies: Iterable[dict[str, Any]], concurrency: int
+    ) -> Generator[Any, None, None]:
+        """The replies in order. After a failure or a stop, no more requests go out."""
+        pool, is_whole = ThreadPoolExecutor(concurrency), False
+        try:
+            yield from pool.map(self.complete, bodies)
+            is_whole = True
+        finally:
+            if not is_whole:
+                self.given_up.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def metrics(self) -> str:
+        url = self.url.removesuffix("/v1") + "/metrics"
+        return self._send(url, None, GREETING_SECONDS).decode(errors="replace")
+
+    def _send(self, url: str, body: dict[str, Any] | None, seconds: float) -> bytes:
         content = None if body is None else json.dumps(body).encode()
-        request = Request(f"{self.url}/{path}", content, {"Content-Type": "application/json"})
+        request = Request(url, content, {"Content-Type": "application/json"})
         if key := os.environ.get(KEY_VARIABLE, "").strip():
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         with urlopen(request, timeout=seconds) as response:
-            return json.load(response)
+            return response.read()
 
 
 @dataclass
@@ -106,38 +132,31 @@ class ServerAnswerer:
         """A server gives no features, so only token ids are stored."""
 
     def complete(self, samples: list[Sample], report: Report) -> list[Sample]:
-        pool, answered = ThreadPoolExecutor(self.concurrency), []
-        try:
-            for sample in pool.map(self._answer, samples):
-                answered.append(sample)
+        answered = []
+        replies = self.server.complete_all(map(self._body, samples), self.concurrency)
+        with closing(replies):
+            for sample, response in zip(samples, replies, strict=True):
+                answered.append(self._answered(sample, response))
                 report(len(answered))
-        finally:
-            if len(answered) < len(samples):
-                self.server.given_up.set()
-            pool.shutdown(wait=False, cancel_futures=True)
         return answered
 
-    def _answer(self, sample: Sample) -> Sample:
-        request, sampling = self.encoder.request(sample), self.sampling
-        body = {
+    def _body(self, sample: Sample) -> dict[str, Any]:
+        request = self.encoder.request(sample)
+        return {
             "model": self.model,
             "prompt": request.prompt,
             "max_tokens": request.max_new_tokens,
             "seed": request.seed % 2**31,
-            # All are sent, or the server would take them from the model's generation config.
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
-            "min_p": sampling.min_p,
-            "repetition_penalty": sampling.repetition_penalty,
+            **sampling_fields(self.sampling),
             "stop_token_ids": sorted(self.encoder.stop_ids),
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
             "return_token_ids": True,
         }
-        response = self.server.complete(body)
+
+    def _answered(self, sample: Sample, response: Any) -> Sample:
         try:
-            tokens = self._tokens(response["choices"][0])[: request.max_new_tokens]
+            tokens = self._tokens(response["choices"][0])[: self.encoder.room(sample)]
             is_usable = tokens and all(type(t) is int and 0 <= t < self.vocab_size for t in tokens)
         except (LookupError, TypeError, AttributeError):
             is_usable = False

@@ -156,3 +156,23 @@ def measure(
         return result
     answers, pairs = [r.tuned.answer for r in rounds], [(r.tuned, r.plain) for r in rounds]
     return result | {"tuned": summary(tuned, answers, pairs, decoder.block_size)}
+
+
+def batched_speed(decoder: Decoder, requests: Sequence[Request], rows: int) -> dict[str, Any]:
+    """The chain beside plain decoding, with this many requests at once on each device."""
+    share, speeds = ranks.share(requests), []
+    for each in (decoder, replace(decoder, draft=None)):
+        with decoder.target.in_step():
+            each.answers([replace(request, max_new_tokens=2) for request in share[:rows]], rows)
+            begun = time.perf_counter()
+            tokens = sum(len(answer.tokens) for answer in each.decode(share, rows))
+            spent = time.perf_counter() - begun
+        counts, seconds = zip(*ranks.gather((tokens, spent)), strict=True)
+        speeds.append(sum(counts) / sum(seconds))
+    return {
+        "batch_size": rows,
+        "prompts": len(requests),
+        "tokens_per_second": speeds[0],
+        "plain_tokens_per_second": speeds[1],
+        "speedup": speeds[0] / speeds[1],
+    }

@@ -53,15 +53,24 @@ def replay(kept: list[int]) -> list[int]:
 
 
 @torch.no_grad()
+def replayed_passes(draft: Draft, features: Features, sample: Sample, sampled: bool) -> list[int]:
+    """Guesses must equal a `sampled` answer's own tokens, or else the target's likeliest."""
+    anchors, target = torch.arange(sample.start, len(sample.ids) - 1), features.target
+    if not len(anchors):
+        return []
+    item = Anchored(sample, anchors)
+    batch = collate([item], features, draft.config.block_size)
+    if sampled:
+        following = sample.ids[item.slots(draft.config.block_size)[0] + 1]
+        batch = batch._replace(top_ids=following[None, ..., None].to(target.device))
+    states = block_states(draft, target, batch, batch.features.to(target.dtype))
+    return replay(kept_guesses(draft, target, batch, states)[0].tolist())
+
+
 def replayed_length(draft: Draft, features: Features, samples: Iterable[Sample]) -> float:
     """The acceptance length over whole answers, without those that loop."""
-    target, produced = features.target, []
-    for sample in samples:
-        anchors = torch.arange(sample.start, len(sample.ids) - 1)
-        if len(anchors) and not loops(sample.ids[sample.start :].tolist()):
-            batch = collate([Anchored(sample, anchors)], features, draft.config.block_size)
-            states = block_states(draft, target, batch, batch.features.to(target.dtype))
-            produced += replay(kept_guesses(draft, target, batch, states)[0].tolist())
+    clean = (sample for sample in samples if not loops(sample.ids[sample.start :].tolist()))
+    produced = [n for sample in clean for n in replayed_passes(draft, features, sample, False)]
     if not produced:
         raise InputError("No answer is left to replay. Prepare more prompts.")
     return sum(produced) / len(produced)

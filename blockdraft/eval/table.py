@@ -29,15 +29,19 @@ def print_table(domains: dict[str, dict[str, Any]]) -> None:
         table.add_column(title, justify="right")
     for name, domain in domains.items():
         rows = {name: domain}
-        if domain["looping_answers"]:
+        if domain.get("looping_answers"):
             rows["  without loops"] = domain["without_loops"]
         if tuned := domain.get("tuned"):
             rows["  tree and copying"] = tuned
+        if batched := domain.get("batched"):
+            rows[f"  {batched['batch_size']} at once"] = batched
+        if "rounds" in domain:
+            rows = {f"{name}, {each['concurrency']} at once": each for each in domain["rounds"]}
         for label, row in rows.items():
-            cells = (cell(row[key], style) for key, (_, style) in COLUMNS.items())
+            cells = (cell(row.get(key), style) for key, (_, style) in COLUMNS.items())
             table.add_row(Text(printable(label)), *cells)
         shares = " ".join(cell(share, ".2f") for share in domain["acceptance_by_position"])
-        below.append(f"{name}: acceptance by position {shares}")
+        below += [f"{name}: acceptance by position {shares}"] if shares else []
         below += [
             f"{name}: prompt {d['prompt']} differs from plain decoding at token {d['position']}, "
             f"where the top two logits are {d['logit_gap']:.3g} apart"

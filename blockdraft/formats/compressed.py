@@ -1,21 +1,18 @@
-"""A draft with FP8 or NVFP4 weights, in the compressed-tensors format. `dflash` reads it back."""
+"""A draft with FP8 or NVFP4 weights, in the compressed-tensors format."""
 
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from blockdraft.config import Storage
 from blockdraft.errors import InputError
-from blockdraft.files import check_writable, read_json
 from blockdraft.formats import dflash
-from blockdraft.model.checkpoints import WEIGHTS
+from blockdraft.model.draft import Draft
 from blockdraft.quant.plan import projections
 from blockdraft.quant.storage import fits_nvfp4, pack_fp8, pack_nvfp4, shared_scale
 
 FORMATS = {"fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized"}
-MARK = {"exported_by": "blockdraft"}
 LAYOUTS: dict[Storage, dict[str, Any]] = {
     "fp8": {"num_bits": 8, "strategy": "channel"},
     "nvfp4": {
@@ -27,11 +24,12 @@ LAYOUTS: dict[Storage, dict[str, Any]] = {
 }
 
 
-class Sizes(NamedTuple):
+class Quantized(NamedTuple):
+    tensors: dict[str, Tensor]
+    stated: dict[str, Any]  # the config's `quantization_config`
     layers: int
     packed: int  # bytes of the quantized weights, with their scales
     in_bf16: int  # bytes of the same weights unquantized
-    file: int
 
 
 def fused_name(name: str) -> str:
@@ -62,34 +60,17 @@ def quantization_config(storage: Storage, others: list[str]) -> dict[str, Any]:
     }
 
 
-def check_free(folder: Path, source: str) -> None:
-    """An export replaces an earlier export, and no other model."""
-    check_writable(folder / WEIGHTS, "--out")
-    config = folder / "config.json"
-    if config.exists() or any(folder.glob("*.safetensors")):
-        is_export = config.exists() and MARK.items() <= read_json(config).items()
-        if not is_export or folder.resolve() == Path(source).expanduser().resolve():
-            raise InputError(f"{folder} holds a model that would be lost. Choose another --out.")
-
-
-def export_draft(source: str, storage: Storage, folder: Path) -> Sizes:
+def quantize(draft: Draft, storage: Storage) -> Quantized:
     """The projection of the features stays in bf16: its columns differ in size as they do."""
-    check_free(folder, source)
-    _, origin = dflash.read_config(source)
-    draft = dflash.load_draft(source)
-    if broken := [name for name, w in draft.named_parameters() if not w.isfinite().all()]:
-        raise InputError(f"{broken[0]} of {source} is not finite. Export another draft.")
     weights: dict[str, Tensor] = {name: m.weight.data for name, m in projections(draft).items()}
     if storage == "nvfp4":
         weights = {name: weight for name, weight in weights.items() if fits_nvfp4(weight)}
     if not weights:
-        raise InputError(f"No layer of {source} has a multiple of 16 inputs. Use --format fp8.")
+        raise InputError("No layer of the draft has a multiple of 16 inputs. Use --format fp8.")
     packed = pack(weights, storage)
     tensors = dflash.stored_tensors(draft.bfloat16())
     in_bf16 = sum(tensors.pop(f"{name}.weight").nbytes for name in weights)
     linear = [name for name, module in draft.named_modules() if isinstance(module, nn.Linear)]
     stated = quantization_config(storage, [name for name in linear if name not in weights])
-    config = dflash.stored_config(draft, origin) | {"quantization_config": stated} | MARK
-    dflash.write(folder, draft, tensors | packed, config)
     size = sum(tensor.nbytes for tensor in packed.values())
-    return Sizes(len(weights), size, in_bf16, (folder / WEIGHTS).stat().st_size)
+    return Quantized(tensors | packed, stated, len(weights), size, in_bf16)

@@ -1,28 +1,35 @@
 """The DFlash and DFlash2 checkpoint, as the `dflash` package and the engines read it."""
 
-import re
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import save_file
 from transformers import Qwen3Config
-from transformers.utils import cached_file
 
-from blockdraft.errors import InputError, first_line
-from blockdraft.files import atomic, check_version, read_json, write_json
-from blockdraft.model.checkpoints import WEIGHTS, find, read_tensors
+from blockdraft.errors import InputError
+from blockdraft.files import atomic, write_json
+from blockdraft.model.checkpoints import WEIGHTS
 from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DFlash2Config, DraftConfig
 from blockdraft.model.identity import Identity
-from blockdraft.model.loading import explained, locate
-from blockdraft.quant.storage import dequantized
 
 VERSION = 1
 SHORTLIST = "shortlist.json"  # ours alone, and optional
 DFLASH, DFLASH2 = "DFlashDraftModel", "DFlash2DraftModel"
+# Ours alone: a part of the embedding's scale that the engine applies without being told.
+IMPLIED_SCALE = "implied_embedding_scale"
+# Keys by which some checkpoints change the network, with the values that leave it as ours is.
+VARIANTS = {
+    "hidden_act": "silu",
+    "is_neox_style": True,
+    "rope_is_neox_style": True,
+    "partial_rotary_factor": 1,
+    "attention_value_scale": 1,
+    "use_gemma_norm": False,
+    "use_swa": False,
+}
 
 
 @dataclass(frozen=True)
@@ -104,8 +111,9 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
             f"{where} sets sample_from_anchor, so its anchor slot predicts. "
             "Use a draft whose guesses start one slot after the anchor."
         )
-    if keys.get("hidden_act", "silu") != "silu":
-        raise InputError(f"{where} has hidden_act {keys['hidden_act']}. Use a draft with silu.")
+    for key, usual in VARIANTS.items():
+        if keys.get(key) not in (None, usual):
+            raise InputError(f"{where} has {key} {keys[key]}. Use a draft with {usual}.")
 
     def required(key: str) -> Any:
         if keys.get(key) is None:
@@ -122,7 +130,7 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
     return DraftConfig(
         hidden_size=qwen.hidden_size,
         vocab_size=qwen.vocab_size,
-        num_target_layers=required("num_target_layers"),
+        num_target_layers=keys.get("num_target_layers"),
         target_layer_ids=tuple(required("target_layer_ids")),
         block_size=keys.get("block_size", 16),
         mask_token_id=required("mask_token_id"),
@@ -137,10 +145,10 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
         rope_parameters=rope,
         context_limit=qwen.max_position_embeddings,
         dflash2=dflash2,
-        is_causal=stored.get("is_causal"),
+        is_causal=keys.get("causal") if stored.get("is_causal") is None else stored["is_causal"],
         attention_bias=qwen.attention_bias,
         norm_eps=qwen.rms_norm_eps,
-        input_embedding_scale=keys.get("input_embedding_scale", 1.0),
+        input_embedding_scale=keys.get("input_embedding_scale", 1.0) * keys.get(IMPLIED_SCALE, 1.0),
         output_multiplier=keys.get("output_multiplier", 1.0),
         softcap=keys.get("final_logit_softcapping"),
     )
@@ -154,12 +162,13 @@ def stored_tensors(draft: Draft) -> dict[str, torch.Tensor]:
     }
 
 
+def own_keys(origin: Origin | None) -> dict[str, Any]:
+    return {"blockdraft": {"format_version": VERSION, **asdict(origin)}} if origin else {}
+
+
 def stored_config(draft: Draft, origin: Origin | None) -> dict[str, Any]:
-    stored = config_to_json(draft.config)
-    stored["dtype"] = str(draft.fc.weight.dtype).removeprefix("torch.")
-    return stored | (
-        {"blockdraft": {"format_version": VERSION, **asdict(origin)}} if origin else {}
-    )
+    dtype = str(draft.fc.weight.dtype).removeprefix("torch.")
+    return config_to_json(draft.config) | {"dtype": dtype} | own_keys(origin)
 
 
 def write(
@@ -173,44 +182,3 @@ def write(
 
 def save_draft(draft: Draft, origin: Origin, folder: Path) -> None:
     write(folder, draft, stored_tensors(draft), stored_config(draft, origin))
-
-
-def read_shortlist(path: Path | None, vocabulary: int) -> list[int] | None:
-    tokens = read_json(path).get("tokens") if path else None
-    is_list = isinstance(tokens, list) and tokens and all(type(token) is int for token in tokens)
-    if tokens is not None and not (is_list and 0 <= min(tokens) <= max(tokens) < vocabulary):
-        raise InputError(f"{path} does not list this draft's tokens. Restore it, or delete it.")
-    return tokens and sorted(set(tokens))
-
-
-def read_config(name: str, option: str = "--draft") -> tuple[DraftConfig, Origin | None]:
-    """A draft's shape and origin, without loading its weights."""
-    with explained(name, option):
-        path = Path(cached_file(locate(name, option), "config.json"))
-    stored = read_json(path)
-    try:
-        if ours := stored.get("blockdraft"):
-            check_version(ours["format_version"], VERSION, path)
-        return config_from_json(stored, path), Origin.from_json(ours) if ours else None
-    except (KeyError, TypeError, StrictDataclassError) as error:
-        raise InputError(f"{path} is damaged at {first_line(error)}. Restore the file.") from error
-
-
-def load_draft(name: str, option: str = "--draft") -> Draft:
-    config, _ = read_config(name, option)
-    with explained(name, option):
-        tensors = dequantized(read_tensors(locate(name, option)), torch.bfloat16)
-        shortlist = read_shortlist(find(locate(name, option), SHORTLIST), config.vocab_size)
-    tensors = {re.sub("_codebook$", "_codebook.weight", k): v for k, v in tensors.items()}
-    with torch.random.fork_rng(devices=[]):
-        draft = Draft(config)
-    needed = {key: tensor.shape for key, tensor in draft.state_dict().items()}
-    found = {key: tensor.shape for key, tensor in tensors.items()}
-    if wrong := sorted(key for key in needed | found if needed.get(key) != found.get(key)):
-        raise InputError(
-            f"The weights of {name} do not match its config.json, starting with {wrong[0]}. "
-            "Restore the files that were saved together."
-        )
-    draft.load_state_dict(tensors, assign=True)
-    draft.shortlist = shortlist
-    return draft.requires_grad_(False)

@@ -7,35 +7,29 @@ from typing import Any
 from blockdraft.config import LOW_PRECISIONS, Precision, Sampling
 from blockdraft.console import note
 from blockdraft.errors import InputError
-from blockdraft.formats.dflash import load_draft, read_config
+from blockdraft.formats.dflash import Origin
+from blockdraft.formats.reading import load_draft, read_config
 from blockdraft.inference.loop import Decoder
 from blockdraft.inference.planner import Planner
 from blockdraft.inference.proposer import Shortlist
 from blockdraft.inference.rules import rule_for
 from blockdraft.model.chat import Chat, Refused, read_template
 from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import DraftConfig
+from blockdraft.model.draft_config import check_shapes, other_target
 from blockdraft.model.loading import load_shape, load_target, load_tokenizer
 from blockdraft.model.packed import packed
-from blockdraft.model.shape import TargetShape
 from blockdraft.model.target import Target
 
 
-def other_target(draft: str, target: str, reason: str) -> InputError:
-    return InputError(
-        f"The draft {draft} was made for another target than {target}: {reason}. "
-        "Name its own with --target, or train a draft for this one."
-    )
-
-
-def check_shapes(draft: str, config: DraftConfig, target: str, shape: TargetShape) -> None:
-    for what, needed, found in (
-        ("hidden size", config.hidden_size, shape.hidden_size),
-        ("vocabulary size", config.vocab_size, shape.vocab_size),
-        ("layer count", config.num_target_layers, shape.layers),
-    ):
-        if needed != found:
-            raise other_target(draft, target, f"it needs {what} {needed}, not {found}")
+def chat_for(
+    target: str, origin: Origin | None, option: str | None, variables: dict[str, Any] | None
+) -> Chat:
+    """What the caller leaves open, a draft of ours remembers."""
+    template = read_template(option)
+    if origin is not None:
+        template = template or origin.chat_template
+        variables = origin.template_kwargs if variables is None else variables
+    return Chat(load_tokenizer(target), template, variables)
 
 
 def for_decoding(draft: Draft, target: Target) -> Draft:
@@ -80,13 +74,8 @@ class Pair:
         sharded: bool = False,
         generic: bool = False,
     ) -> "Pair":
-        """What the caller leaves open, a draft of ours remembers."""
-        template = read_template(chat_template)
         config, origin = (None, None) if draft is None else read_config(draft)
-        if origin is not None:
-            target = target or origin.target.name
-            template = template or origin.chat_template
-            template_kwargs = origin.template_kwargs if template_kwargs is None else template_kwargs
+        target = target or (origin.target.name if origin else None)
         if target is None:
             reason = f"The draft {draft} does not name its target" if draft else "There is no draft"
             raise InputError(f"{reason}. Name the model with --target.")
@@ -94,11 +83,11 @@ class Pair:
         if draft is not None and config is not None:
             check_shapes(draft, config, target, shape)
             network = load_draft(draft)
-        chat = Chat(load_tokenizer(target), template, template_kwargs)
+        chat = chat_for(target, origin, chat_template, template_kwargs)
         model = load_target(target, precision, sharded, generic)
         if precision in LOW_PRECISIONS:
             note(f"{precision} is a format for training, so decoding runs as under auto.")
-        if draft and origin and origin.target.digest != model.identity.digest:
+        if draft and origin and origin.target.differs(model.identity):
             if not origin.target.is_related(model.identity):
                 raise other_target(draft, target, f"it learned the weights of {origin.target.name}")
             note(f"{target} is a variant of the draft's own target, so acceptance may be lower.")

@@ -109,26 +109,36 @@ class Rejection(Coupled):
         q = torch.zeros_like(p)  # stays 0 after the last guess, where the redraw is from p itself
         q[:, :-1].scatter_(-1, nodes.candidates, nodes.chances)
         ratios = (p.gather(-1, guesses[..., None]) / q.gather(-1, guesses[..., None]))[..., 0]
+        depths = torch.arange(drawn + 1, device=p.device)
+        accepted, residuals = self.verdict(p, q, ratios, uniform(keys[:, 0], Stream.ACCEPT, depths))
+
+        stop = torch.arange(len(p), device=p.device), accepted
+        residual = torch.where(residuals[stop].any(dim=-1, keepdim=True), residuals[stop], p[stop])
+        redrawn = draw(residual.log(), keys[stop], Stream.TARGET)
+        tokens = torch.where(depths < accepted[:, None], pad(guesses, (0, 1)), OPEN)
+        tokens = tokens.scatter(1, accepted[:, None], redrawn[:, None])
+        return pad(tokens, (0, keys.shape[1] - drawn - 1), value=OPEN)
+
+    def verdict(self, p: Tensor, q: Tensor, ratios: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+        """How many guesses stand, [batch], and what to redraw from at each depth, like p."""
         weights = [torch.ones_like(ratios[:, 0])]
         for ratio in ratios.unbind(1):
             weights.append((weights[-1] * ratio).clamp(max=1))
         weight = torch.stack(weights, dim=1)  # the chance that each prefix stands
         residuals = (weight[..., None] * p - q).clamp_(min=0)
         mass = residuals.sum(dim=-1)
-        depths = torch.arange(drawn + 1, device=p.device)
-        test = uniform(keys[:, 0], Stream.ACCEPT, depths)
         passed = (test * (mass + 1 - weight) < mass) | (weight == 1)
-        accepted = (passed * depths).amax(dim=-1)
+        return (passed * torch.arange(p.shape[1], device=p.device)).amax(dim=-1), residuals
 
-        stop = torch.arange(len(p), device=p.device), accepted
-        residual = torch.where(mass[stop][:, None] > 0, residuals[stop], p[stop])
-        redrawn = draw(residual.log(), keys[stop], Stream.TARGET)
-        tokens = torch.where(depths < accepted[:, None], pad(guesses, (0, 1)), OPEN)
-        tokens = tokens.scatter(1, accepted[:, None], redrawn[:, None])
-        return pad(tokens, (0, keys.shape[1] - drawn - 1), value=OPEN)
+
+@dataclass(frozen=True)
+class Tokenwise(Rejection):
+    """Leviathan's rule one guess at a time, as engines apply it. It accepts a little less."""
+
+    def verdict(self, p: Tensor, q: Tensor, ratios: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+        return leading(test[:, :-1] < ratios), (p - q).clamp_(min=0)
 
 
 def rule_for(sampling: Sampling) -> Coupled:
-    if sampling.verify == "rejection" and sampling.temperature > 0:
-        return Rejection(sampling)
-    return Coupled(sampling)
+    rules = {"coupled": Coupled, "rejection": Rejection, "tokenwise": Tokenwise}
+    return rules[sampling.verify if sampling.temperature else "coupled"](sampling)

@@ -180,8 +180,7 @@ class Draft(nn.Module):
         else:
             contexts, length = context, context[0][0].shape[2]
         masks = {}
-        for window in set(config.windows):
-            causal = window is not None if config.is_causal is None else config.is_causal
+        for window, causal in set(zip(config.windows, config.causal_layers(), strict=True)):
             masks[window] = for_device(visibility(anchors, widths, block, length, window, causal))
         for layer, own, window in zip(self.layers, contexts, config.windows, strict=True):
             run = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer

@@ -22,7 +22,7 @@ class DFlash2Config:
 class DraftConfig:
     hidden_size: int
     vocab_size: int
-    num_target_layers: int
+    num_target_layers: int | None  # some formats leave it out
     target_layer_ids: tuple[int, ...]
     block_size: int
     mask_token_id: int
@@ -40,6 +40,9 @@ class DraftConfig:
     input_embedding_scale: float = 1.0
     output_multiplier: float = 1.0
     softcap: float | None = None
+
+    def causal_layers(self) -> list[bool]:
+        return [w is not None if self.is_causal is None else self.is_causal for w in self.windows]
 
     def settings(self) -> DraftSettings:
         """The settings that derive this shape."""
@@ -105,3 +108,23 @@ def derive_config(
         output_multiplier=target.output_multiplier,
         softcap=target.softcap,
     )
+
+
+def other_target(draft: str, target: str, reason: str) -> InputError:
+    return InputError(
+        f"The draft {draft} was made for another target than {target}: {reason}. "
+        "Name its own with --target, or train a draft for this one."
+    )
+
+
+def check_shapes(draft: str, config: DraftConfig, target: str, shape: TargetShape) -> None:
+    for what, needed, found in (
+        ("hidden size", config.hidden_size, shape.hidden_size),
+        ("vocabulary size", config.vocab_size, shape.vocab_size),
+        ("layer count", config.num_target_layers, shape.layers),
+    ):
+        if needed not in (None, found):
+            raise other_target(draft, target, f"it needs {what} {needed}, not {found}")
+    if not all(0 <= tap < shape.layers for tap in config.target_layer_ids):
+        taps = list(config.target_layer_ids)
+        raise other_target(draft, target, f"it reads the layers {taps} of {shape.layers}")

@@ -1,7 +1,7 @@
 """Recognize a target by its weights, since names and paths change and shapes are shared."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,8 +21,8 @@ def spread(weight: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Identity:
     name: str
-    digest: str
-    embedding_sample: list[float]
+    digest: str = ""  # a published draft may give only the name
+    embedding_sample: list[float] = field(default_factory=list)
 
     @classmethod
     def of(cls, name: str, model: Any) -> "Identity":
@@ -30,6 +30,10 @@ class Identity:
         samples = sorted(spread(weight).numpy().tobytes() for weight in model.parameters())
         digest = hashlib.sha256(b"".join(samples)).hexdigest()[:24]
         return cls(name, digest, spread(model.get_input_embeddings().weight).tolist())
+
+    def differs(self, other: "Identity") -> bool:
+        """Whether the weights are known to."""
+        return self.digest not in ("", other.digest)
 
     def is_related(self, other: "Identity") -> bool:
         """Whether one is the other, or a fine-tuned or quantized form of it."""

@@ -85,6 +85,13 @@ def load_config(name: str) -> Any:
         return AutoConfig.from_pretrained(locate(name, "--target"), trust_remote_code=False)
 
 
+def revision_of(name: str) -> str | None:
+    """The commit of a hub model. A folder has none."""
+    with explained(name, "--target"):
+        found = None if Path(name).is_dir() else checkpoints.find(name, "config.json")
+    return found.parent.name if found else None
+
+
 def load_shape(name: str) -> TargetShape:
     return TargetShape.of(name, load_config(name))
 

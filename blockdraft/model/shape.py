@@ -41,7 +41,8 @@ class TargetShape:
             known.add("linear_attention")
         others = sorted(set(kinds) - known)
         if others or not heads or config.is_encoder_decoder:
-            raise unsupported(name, f"it has {', '.join(others) or config.model_type} layers")
+            has = f"has {', '.join(others)} layers" if others else "is no plain decoder"
+            raise unsupported(name, f"it {has} (model_type {config.model_type})")
         rope = get("rope_parameters", {})
         rope = rope.get("full_attention", rope)
         limit = get("max_position_embeddings", 2048)

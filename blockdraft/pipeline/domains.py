@@ -8,7 +8,8 @@ from blockdraft import ranks
 from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import MANIFEST, Manifest, Sample, Samples
 from blockdraft.errors import InputError
-from blockdraft.files import digest
+from blockdraft.files import digest, read_json
+from blockdraft.formats.card import Source
 from blockdraft.model.target import Target
 
 VALIDATED = 64  # answers of each domain
@@ -63,6 +64,17 @@ class Domains:
 
     def count(self, what: str) -> int:
         return sum(manifest.counts.get(what, 0) for manifest in self.manifests)
+
+    def sources(self) -> list[Source]:
+        """For the card. Of a path only the last part, which says enough and reveals less."""
+        found = []
+        for folder, manifest in zip(self.folders, self.manifests, strict=True):
+            path, counts = folder.parent / "run.json", manifest.counts
+            entries = read_json(path).get("prepare", {}).get("data") if path.exists() else None
+            name = ", ".join(Path(each).resolve().name for each in entries or [folder.parent])
+            answers = counts["prompts"] - counts.get("held_out", 0)
+            found.append(Source(name, answers, counts["training_tokens"]))
+        return found
 
     def to_store(self, run: Path) -> list[str]:
         run = run.resolve()

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from blockdraft.budget import Budget
-from blockdraft.config import ColumnSettings, Sampling
+from blockdraft.config import ColumnSettings, EvalSettings, Options, Sampling
 from blockdraft.data.encoding import encode_prompt
 from blockdraft.data.example import Conversation, Skips
 from blockdraft.data.shards import Samples
 from blockdraft.data.sources import read_source
 from blockdraft.errors import InputError
-from blockdraft.eval.measure import measure
+from blockdraft.eval.measure import batched_speed, measure
 from blockdraft.inference.loop import Decoder, Request
 from blockdraft.inference.pair import tuned
 from blockdraft.model.chat import Chat, Refused
@@ -66,29 +66,62 @@ def held_out_prompts(run: Path) -> list[list[int]]:
 
 
 @dataclass(frozen=True)
+class Prompts:
+    """What `eval` was asked to measure."""
+
+    draft: str | None
+    held_out: dict[str, list[list[int]]]  # of --run
+    files: dict[str, list[Conversation]]
+
+    @classmethod
+    def read(cls, options: Options) -> "Prompts":
+        settings = options[EvalSettings]
+        draft, held_out = settings.draft, {}
+        if settings.run:
+            folder = Path(settings.run).expanduser()
+            draft = draft or str(folder / "draft")
+            if prompts := held_out_prompts(folder):
+                held_out[HELD_OUT] = prompts[: settings.limit]
+            elif not settings.prompts:
+                raise InputError(f"{folder} holds nothing out. Name files with --prompts.")
+        files = read_prompt_files(settings.prompts or [], options[ColumnSettings], [*held_out])
+        return cls(draft, held_out, files)
+
+    def encoded(self, chat: Chat, max_length: int, limit: int | None) -> dict[str, list[list[int]]]:
+        files = self.files.items()
+        return self.held_out | {n: first_turns(each, chat, max_length, limit) for n, each in files}
+
+
+@dataclass(frozen=True)
 class EvalStage:
     sampling: Sampling
     max_new_tokens: int
     max_length: int | None = None
     timed: int | None = None
     tree_nodes: int | None = None
+    engine: str | None = None  # which has no trees, unless `tree_nodes` asks for them
+    batch_size: int | None = None
 
     def run(
         self, decoder: Decoder, domains: dict[str, list[list[int]]], budget: Budget
     ) -> dict[str, Any]:
         seed, target = self.sampling.seed or 0, decoder.target
         limit = self.max_length or target.shape.context_limit
-        results, fast = {}, tuned(decoder, self.tree_nodes)
+        results, is_chain_only = {}, self.engine and self.tree_nodes is None
+        fast = decoder if is_chain_only else tuned(decoder, self.tree_nodes)
         for name, prompts in domains.items():
             requests = [
                 Request(prompt, max(1, min(self.max_new_tokens, limit - len(prompt))), seed + n)
                 for n, prompt in enumerate(prompts)
             ]
             results[name] = measure(name, decoder, fast, requests, self.timed, budget)
+            if self.batch_size:
+                results[name]["batched"] = batched_speed(decoder, requests, self.batch_size)
         settings = {
             **asdict(replace(self.sampling, seed=seed)),
             "max_new_tokens": self.max_new_tokens,
             "tree_nodes": self.tree_nodes,
+            "engine": self.engine,
             "block_size": decoder.block_size,
             "target": target.identity.name,
             "dtype": str(target.dtype).removeprefix("torch."),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from blockdraft import ranks
@@ -9,7 +10,8 @@ from blockdraft.budget import Budget
 from blockdraft.config import DEFAULT_NEW_TOKENS
 from blockdraft.console import note
 from blockdraft.files import read_json, write_json
-from blockdraft.formats.dflash import load_draft
+from blockdraft.formats.card import Card
+from blockdraft.formats.reading import load_draft, read_config
 from blockdraft.inference.loop import Decoder, pass_seconds
 from blockdraft.inference.pair import for_decoding
 from blockdraft.inference.rules import rule_for
@@ -67,5 +69,14 @@ def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, 
     )
     results["settings"] |= basis
     results["validation"] = state.domains()
+    ranks.on_main(partial(add_to_card, job.folder / "draft", results))
     ranks.on_main(partial(write_json, report, results))
     return results
+
+
+def add_to_card(draft: Path, results: dict[str, Any]) -> None:
+    found = results["domains"].get(HELD_OUT, {}).get("without_loops", {})
+    if found.get("acceptance_length"):
+        decoded = {key: found[key] for key in ("prompts", "acceptance_length")}
+        decoded["temperature"] = results["settings"]["temperature"]
+        replace(Card.read(str(draft)), decoded=decoded).write(draft, read_config(str(draft))[0])

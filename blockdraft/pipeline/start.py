@@ -5,10 +5,10 @@ from pathlib import Path
 
 from blockdraft.config import DraftSettings, flag, given
 from blockdraft.errors import InputError
-from blockdraft.formats.dflash import Origin, read_config
-from blockdraft.inference.pair import check_shapes, other_target
-from blockdraft.model.draft_config import DraftConfig, default_dflash2
-from blockdraft.model.loading import load_shape, locate
+from blockdraft.formats.dflash import Origin
+from blockdraft.formats.reading import locate_draft, read_config
+from blockdraft.model.draft_config import DraftConfig, check_shapes, default_dflash2, other_target
+from blockdraft.model.loading import load_shape
 from blockdraft.model.target import Target
 
 
@@ -20,7 +20,7 @@ class Start:
 
     @classmethod
     def read(cls, name: str, out: str) -> "Start":
-        located = locate(name, "--init")
+        located = locate_draft(name, "--init")
         if Path(located) == (Path(out).expanduser() / "draft").resolve():
             raise InputError(f"This run would overwrite its --init, {name}. Choose another --out.")
         return cls(located, *read_config(name, "--init"))
@@ -32,7 +32,7 @@ class Start:
 
     def check_learned(self, target: Target) -> None:
         own, other = self.origin and self.origin.target, target.identity
-        if own and own.digest != other.digest and not own.is_related(other):
+        if own and own.differs(other) and not own.is_related(other):
             raise other_target(self.name, other.name, f"it learned the weights of {own.name}")
 
     def shape(self, target: str, asked: DraftSettings, on_gpu: bool) -> DraftConfig:
@@ -41,7 +41,8 @@ class Start:
         check_shapes(self.name, config, target, shape)
         if asked.architecture == "dflash2" and config.dflash2 is None:
             config = replace(config, dflash2=default_dflash2(shape, on_gpu))
-        config = replace(config, block_size=asked.block_size or config.block_size)
+        block_size = asked.block_size or config.block_size
+        config = replace(config, block_size=block_size, num_target_layers=shape.layers)
         own = asdict(config.settings())
         for key, value in given(asked, DraftSettings).items():
             if value != own[key]:

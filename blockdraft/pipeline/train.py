@@ -23,7 +23,9 @@ from blockdraft.console import note
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Samples
 from blockdraft.errors import refuse_changes
-from blockdraft.formats.dflash import config_from_json, config_to_json, load_draft
+from blockdraft.formats.card import Card
+from blockdraft.formats.dflash import config_from_json, config_to_json
+from blockdraft.formats.reading import load_draft
 from blockdraft.model.draft import Draft
 from blockdraft.model.draft_config import DraftConfig, derive_config, spare_token
 from blockdraft.model.loading import load_shape, load_tokenizer, trains_in_bf16
@@ -124,7 +126,9 @@ class TrainStage:
         data = domains.mixture(plan.extras.get("mix")), domains.held_out(plan.extras.get("mix"))
         every = self.settings.checkpoint_every or (500 if job.on_gpu else 250)
         origin, keep = replace(origin, target=target.identity), self.settings.keep_checkpoints
-        loop = Loop(trainer, *data, state, job.folder, origin, every, keep)
+        facts = Card.target_facts(target.identity.name)
+        card = Card(**facts, digest=target.identity.digest, data=domains.sources())
+        loop = Loop(trainer, *data, state, job.folder, origin, card, every, keep)
         with open_log(job.folder, self.tracking, run_id, state.step, state.settings) as log:
             loop.run(job.budget.less(reserved_seconds), log)
         if state.step > MANY_EPOCHS * epoch:

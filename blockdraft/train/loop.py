@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,6 +15,7 @@ from blockdraft.console import note, progress
 from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
+from blockdraft.formats.card import Card
 from blockdraft.formats.dflash import Origin, save_draft
 from blockdraft.train import checkpoint
 from blockdraft.train.alarms import Alarms
@@ -36,6 +38,7 @@ class Loop:
     state: TrainState
     folder: Path
     origin: Origin
+    card: Card
     checkpoint_every: int
     keep_checkpoints: int
 
@@ -74,7 +77,7 @@ class Loop:
                     self._save_checkpoint()
                 if stopping:
                     if state.best is None:
-                        self._save_draft()
+                        self._save_draft([])
                     note(f"Saved step {state.step:,}.")
                     raise KeyboardInterrupt
                 share = spent / (spent + max(budget.left(), 1))
@@ -114,16 +117,19 @@ class Loop:
         state = self.state
         margin = VALIDATION_NOISE if state.step == state.steps and state.best_step else 0
         if length is None or length >= (1 - margin) * (state.best or 0):
-            self._save_draft()
+            self._save_draft(lengths)
             state.best, state.best_step, state.lengths = length, state.step, lengths
         return length
 
-    def _save_draft(self) -> None:
+    def _save_draft(self, lengths: list[float | None]) -> None:
         student, weights = self.trainer.student, checkpoint.on_main(self.trainer.backend.weights)
 
         def save() -> None:
             draft = student.folded(weights).to(student.target.dtype)
             save_draft(draft, self.origin, self.folder / "draft")
+            data = [replace(d, validation=n) for d, n in zip_longest(self.card.data, lengths)]
+            card = replace(self.card, steps=self.state.step, data=data)
+            card.write(self.folder / "draft", draft.config)
 
         self._write(save)
 

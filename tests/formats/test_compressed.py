@@ -10,7 +10,8 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from safetensors.torch import load_file, save_file
 
 from blockdraft import Speculator
-from blockdraft.formats.dflash import Origin, load_draft, save_draft
+from blockdraft.formats.dflash import Origin, save_draft
+from blockdraft.formats.reading import load_draft
 from blockdraft.model.draft import Draft
 from tests import tiny
 

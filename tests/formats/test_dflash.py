@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from blockdraft import InputError, Speculator
 from blockdraft.config import Sampling
-from blockdraft.formats.dflash import Origin, config_to_json, load_draft, read_config, save_draft
+from blockdraft.formats.dflash import Origin, config_to_json, save_draft
+from blockdraft.formats.reading import load_draft, read_config
 from blockdraft.inference.loop import Decoder, Request
 from blockdraft.inference.rules import rule_for
 from tests import tiny
@@ -128,6 +129,7 @@ def test_a_draft_keeps_its_own_rope_in_either_style_of_config(dropped, tmp_path)
     [
         ({"rope_parameters": None, "rope_theta": None}, "has no rope_theta"),
         ({"sample_from_anchor": True}, "sets sample_from_anchor"),
+        ({"rope_is_neox_style": False}, "has rope_is_neox_style False"),
         ({"architectures": ["LlamaForCausalLM"]}, "describes LlamaForCausalLM"),
         ({"dflash_config": {}}, "has no conv_kernel_size"),
         ({"num_hidden_layers": 3}, "is damaged"),

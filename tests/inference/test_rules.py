@@ -23,7 +23,7 @@ from blockdraft.inference.sampling import gumbel, noise_keys, warp
 from blockdraft.inference.tree import Tree, as_arrays
 from tests import tiny
 
-VERIFY = ["coupled", "rejection"]
+VERIFY = ["coupled", "rejection", "tokenwise"]
 TOKENS, LENGTH, PROMPT = 4, 4, [1, 3, 2]
 
 
@@ -121,11 +121,12 @@ def one_round(rule, p, q, candidates, draws, slots=1):
     return chosen, nodes.path(chosen)[1]
 
 
-def test_block_verification_keeps_more_than_leviathans_rule_would():
-    """The example of Sun et al., where verifying token by token keeps 10/9."""
-    rule = rule_for(Sampling(1.0, verify="rejection"))
+@pytest.mark.parametrize(("verify", "kept"), [("rejection", 11 / 9), ("tokenwise", 10 / 9)])
+def test_block_verification_keeps_more_than_verifying_token_by_token(verify, kept):
+    """The example of Sun et al."""
+    rule = rule_for(Sampling(1.0, verify=verify))
     _, counts = one_round(rule, (1 / 3, 2 / 3), (2 / 3, 1 / 3), [0, 1], 100_000, slots=2)
-    assert float(counts.float().mean()) - 1 == pytest.approx(11 / 9, abs=0.01)
+    assert float(counts.float().mean()) - 1 == pytest.approx(kept, abs=0.01)
 
 
 @pytest.mark.parametrize("verify", VERIFY)

@@ -8,7 +8,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from blockdraft.formats.dflash import load_draft, stored_config, stored_tensors, write
+from blockdraft.formats.dflash import stored_config, stored_tensors, write
+from blockdraft.formats.reading import load_draft
 from blockdraft.inference.proposer import Proposer
 from blockdraft.model.cache import KVCache, Span
 from tests import tiny

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from blockdraft.formats.dflash import load_draft
+from blockdraft.formats.reading import load_draft
 from blockdraft.quant import plan
 from blockdraft.quant.emulation import Emulation
 from blockdraft.quant.kernels import Kernel

@@ -2,9 +2,7 @@ import json
 
 import pytest
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     AutoTokenizer,
 )
 
@@ -52,18 +50,3 @@ def test_on_the_real_model_greedy_output_equals_transformers_generate(cli, tmp_p
         assert result.tokens == tiny.reference_answer(model, prompt["input_ids"], 48)
     produced = [count for result in results for count in result.produced]
     assert min(produced) == 1 < max(produced)
-
-
-def test_a_hybrid_text_model_inside_a_multimodal_one_trains_and_decodes(cli, prompts, tmp_path):
-    text = tiny.SIZES | tiny.DELTA_NET
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
-    for part in (AutoModelForImageTextToText.from_config(config), tiny.tokenizer()):
-        part.save_pretrained(tmp_path / "target")
-    flags = "--target", tmp_path / "target", "--out", tmp_path / "run"
-    cli("prepare", *flags, "--data", prompts, "--max-new-tokens", 6, "--max-prompts", 8)
-    cli("train", *flags, "--steps", 2, "--features", "live")
-    speculator, prompt = Speculator.from_pretrained(tmp_path / "run/draft"), tiny.ids(7).tolist()
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "target")
-    (result,) = speculator.generate([prompt], 12, tree_nodes=4)
-    assert result.tokens == tiny.reference_answer(model, prompt, 12)

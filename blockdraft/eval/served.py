@@ -1,0 +1,94 @@
+"""Throughput of a running server, and its acceptance as its own Prometheus counters give it."""
+
+import re
+import secrets
+import time
+from collections import Counter
+from collections.abc import Sequence
+from http.client import HTTPException
+from typing import Any, NamedTuple
+
+from blockdraft.config import Sampling
+from blockdraft.console import progress
+from blockdraft.data.server import Server, sampling_fields
+from blockdraft.errors import InputError
+from blockdraft.eval.acceptance import ratio
+
+COUNTER = re.compile(
+    r"^(?:vllm|llamacpp|sglang):(spec_\w+)_total(\{.*\})? +(\d+(?:\.\d*)?(?:e\+?\d\d?)?)(?: |$)",
+    re.MULTILINE,
+)
+POSITION = re.compile(r'position="(\d{1,3})"')
+# vLLM and llama.cpp count these three, and SGLang the last.
+DRAFTS, KEPT = "spec_decode_num_drafts", "spec_decode_num_accepted_tokens"
+KEPT_AT = "spec_decode_num_accepted_tokens_per_pos"
+VERIFICATIONS = "spec_verify_calls"
+
+Counters = Counter[tuple[str, int]]  # by name and position
+
+
+class Round(NamedTuple):
+    replies: list[Any]
+    figures: dict[str, Any]
+
+
+def read_counters(server: Server) -> Counters:
+    """Summed over the server's workers. Empty if it has no metrics."""
+    found: Counters = Counter()
+    try:
+        text = server.metrics()
+    except (OSError, HTTPException):
+        return found
+    for name, labels, value in COUNTER.findall(text):
+        position = POSITION.search(labels)
+        found[name, int(position[1]) if position else 0] += int(float(value))
+    return found
+
+
+def counted_acceptance(counted: Counters, tokens_after_prefill: int) -> dict[str, Any]:
+    passes = counted[DRAFTS, 0] or counted[VERIFICATIONS, 0]
+    produced = passes + counted[KEPT, 0] if counted[DRAFTS, 0] else tokens_after_prefill
+    slots = 1 + max((position for name, position in counted if name == KEPT_AT), default=-1)
+    return {
+        "target_passes": passes or None,
+        "acceptance_length": ratio(produced, passes),
+        "acceptance_by_position": [ratio(counted[KEPT_AT, k], passes) for k in range(slots)],
+    }
+
+
+def request_bodies(
+    model: str, prompts: Sequence[dict[str, Any]], sampling: Sampling, tokens: int
+) -> list[dict[str, Any]]:
+    """Each prompt has the field `prompt` or `messages`, and may set its own `max_tokens`."""
+    shared = {"model": model, "max_tokens": tokens, **sampling_fields(sampling)}
+    # llama.cpp has its own name for the penalty, and would apply the temperature last.
+    shared["repeat_penalty"] = sampling.repetition_penalty
+    shared["samplers"] = ["penalties", "temperature", "top_k", "top_p", "min_p"]
+    first = sampling.seed or 0
+    return [shared | own | {"seed": (first + n) % 2**31} for n, own in enumerate(prompts)]
+
+
+def uncached(bodies: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """So that no round finds the prompts of the one before in the server's cache."""
+    own = {"cache_salt": secrets.token_hex(8), "cache_prompt": False}
+    return [body | own for body in bodies]
+
+
+def served_round(server: Server, bodies: Sequence[dict[str, Any]], concurrency: int) -> Round:
+    server.complete(uncached(bodies[:1])[0] | {"max_tokens": min(3, bodies[0]["max_tokens"])})
+    before, begun, replies = read_counters(server), time.perf_counter(), []
+    with progress(f"Asking {concurrency} at once") as show:
+        for reply in server.complete_all(uncached(bodies), concurrency):
+            replies.append(reply)
+            show(len(replies) / len(bodies), f"{len(replies)} prompts")
+    seconds, counted = time.perf_counter() - begun, read_counters(server)
+    counted.subtract(before)
+    try:
+        tokens = sum(int(reply["usage"]["completion_tokens"]) for reply in replies)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{server.url} does not count its tokens under `usage`. Check --server."
+        ) from error
+    figures = {"concurrency": concurrency, "prompts": len(replies), "tokens": tokens}
+    accepted = counted_acceptance(counted, tokens - len(replies))
+    return Round(replies, figures | accepted | {"tokens_per_second": tokens / seconds})

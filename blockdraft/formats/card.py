@@ -1,0 +1,139 @@
+"""The model card, and the facts behind it. Neither holds any of the training text."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from blockdraft.console import printable
+from blockdraft.errors import InputError, first_line
+from blockdraft.files import atomic, check_version, read_json, write_json
+from blockdraft.formats.engines import ENGINES, TARGET_GGUF, Engine, Pairing, shell_line
+from blockdraft.formats.reading import locate_draft, read_keys
+from blockdraft.model.checkpoints import find
+from blockdraft.model.draft_config import DraftConfig
+from blockdraft.model.loading import explained, load_config, revision_of
+
+VERSION = 1
+FACTS, PAGE = "card.json", "README.md"
+SIGNATURE = "<!-- Written by blockdraft from card.json. Remove this line to keep your edits. -->"
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def literal(text: str) -> str:
+    """A code span, in which Markdown and HTML do nothing."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {one_line(text)} {fence}" if "`" in text else f"`{one_line(text)}`"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    answers: int
+    tokens: int
+    validation: float | None = None  # the acceptance length
+
+
+@dataclass(frozen=True)
+class Card:
+    target: str | None = None
+    revision: str | None = None
+    family: str | None = None
+    digest: str | None = None  # of the target's weights
+    steps: int | None = None
+    data: list[Source] = field(default_factory=list)
+    decoded: dict[str, Any] | None = None  # prompts, temperature and acceptance_length of an eval
+
+    @staticmethod
+    def target_facts(name: str) -> dict[str, Any]:
+        family = load_config(name).get_text_config().model_type
+        return {"target": name, "revision": revision_of(name), "family": family}
+
+    @classmethod
+    def read(cls, draft: str) -> "Card":
+        """A draft from elsewhere gives an empty one."""
+        stored, path = read_keys(draft, "--draft")
+        facts, location = stored.get("card"), locate_draft(draft, "--draft")
+        with explained(draft, "--draft"):
+            if not Path(location).is_file() and (found := find(location, FACTS)):
+                facts, path = read_json(found), found
+        if facts is None:
+            return cls()
+        check_version(facts.pop("format_version", None), VERSION, path)
+        try:
+            return cls(**facts | {"data": [Source(**each) for each in facts["data"]]})
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged at {first_line(error)}. Delete it.") from error
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": VERSION, **asdict(self)}
+
+    def pairing(self, config: DraftConfig) -> Pairing:
+        return Pairing(config, self.target or "TARGET", self.revision, self.family)
+
+    def write(self, folder: Path, config: DraftConfig, format: str = "draft") -> None:
+        """A page that the user wrote is left alone."""
+        write_json(folder / FACTS, self.to_json())
+        page = folder / PAGE
+        if not page.exists() or SIGNATURE.encode() in page.read_bytes():
+            with atomic(page) as scratch:
+                scratch.write_text("\n\n".join(self._page(config, format)) + "\n", encoding="utf-8")
+
+    def _page(self, config: DraftConfig, format: str) -> list[str]:
+        kind, pairing = "DFlash2" if config.dflash2 else "DFlash", self.pairing(config)
+        is_on_hub = self.target and not Path(self.target).is_absolute()
+        base = f"base_model: {json.dumps(self.target)}\n" if is_on_hub else ""
+        about = [f"- Target: {literal(self.target) if self.target else 'not recorded'}"]
+        about += [f"- Its revision: {literal(self.revision)}"] if self.revision else []
+        about += [f"- Digest of its weights: {literal(self.digest)}"] if self.digest else []
+        about += [f"- Layers: {len(config.windows)}; guesses per block: {config.block_size - 1}"]
+        about += [f"- Training steps: {self.steps:,}"] if self.steps is not None else []
+        about += [f"- Exported as {format}"] if format != "draft" else []
+        return [
+            f"---\n{base}tags: [speculative-decoding, dflash]\n---\n{SIGNATURE}",
+            f"# A {kind} draft",
+            "It guesses a block of tokens for its target to verify, and cannot generate alone.",
+            "\n".join(about),
+            "## Data and acceptance",
+            *self._measurements(format),
+            "## Serving",
+            "Run the commands in this folder.",
+            *(part for engine in ENGINES.values() for part in serving(engine, pairing, format)),
+        ]
+
+    def _measurements(self, format: str) -> list[str]:
+        if not self.data:
+            return ["Not recorded. `blockdraft eval` measures acceptance."]
+        lines = [
+            f"- {literal(each.name)}: {each.answers:,} answers with {each.tokens:,} tokens; "
+            + (
+                f"{each.validation:.2f} in greedy validation"
+                if each.validation
+                else "not validated"
+            )
+            for each in self.data
+        ]
+        if found := self.decoded:
+            lines.append(
+                f"- Decoding {found['prompts']} held-out prompts at temperature "
+                f"{found['temperature']:g}: {found['acceptance_length']:.2f}"
+            )
+        when = ", before quantization" if format in ("fp8", "nvfp4") else ""
+        return [f"Figures are tokens per target pass, on one chain{when}.", "\n".join(lines)]
+
+
+def serving(engine: Engine, pairing: Pairing, format: str) -> list[str]:
+    title = f"### {engine.title}"
+    if objection := engine.objection(pairing):
+        return [title, f"It cannot run this draft: {objection}."]
+    lines, draft = [], "."
+    if not engine.serves(format, pairing):
+        draft = "draft.gguf" if engine.format == "gguf" else f"./{engine.format}"
+        lines = [f"blockdraft export --draft . --format {engine.format} --out {draft}"]
+    lines.append(shell_line(engine.command(pairing, draft)))
+    remark = [f"`{TARGET_GGUF}` is the target in GGUF."] if engine.format == "gguf" else []
+    return [title, *remark, "\n".join(f"    {one_line(line)}" for line in lines)]

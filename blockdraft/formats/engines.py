@@ -1,0 +1,143 @@
+"""What each serving engine can run, and the command that starts it. Read from their sources."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from blockdraft.config import Sampling
+from blockdraft.formats.gguf_file import ROPE_KEYS
+from blockdraft.model.draft_config import DraftConfig
+
+# vLLM's own classes for these give no features, so transformers' classes run them. Those hand the
+# draft an embedding that is scaled already.
+SCALED_IN_VLLM = ("gemma", "gemma2", "gemma3_text")
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """A draft's shape with its target."""
+
+    config: DraftConfig
+    target: str
+    revision: str | None
+    family: str | None  # the model_type of the text model, if known
+
+
+@dataclass(frozen=True)
+class Engine:
+    title: str
+    format: str  # of `export`
+    takes: tuple[str, ...]  # formats that it loads, with "draft" for a run's own
+    closed_families: tuple[str, ...]  # their features are out of its reach
+    own_objections: Callable[[DraftConfig], Iterator[str]]
+    command: Callable[[Pairing, str], list[str]]
+    samples_selector: bool = False  # otherwise its guesses are greedy at any temperature
+
+    def sampling(self, asked: Sampling, config: DraftConfig) -> Sampling:
+        """Its defaults, where the user has not chosen. Block verification is an option of its."""
+        is_greedy = not (self.samples_selector and config.dflash2)
+        if asked.draft_temperature is None and is_greedy:
+            asked = replace(asked, draft_temperature=0.0)
+        return replace(asked, verify="tokenwise") if asked.verify == "coupled" else asked
+
+    def objection(self, pairing: Pairing) -> str | None:
+        """Why it cannot run the draft in any format, with the setting at fault."""
+        config, taps = pairing.config, list(pairing.config.target_layer_ids)
+        if pairing.family in self.closed_families:
+            return f"it reads no features from a target of model_type {pairing.family}"
+        if max(taps) + 1 == config.num_target_layers:
+            return "target_layer_ids has the last layer, which engines do not give normed"
+        if taps != sorted(taps) and self.format != "gguf":
+            return "target_layer_ids is not ascending, and it joins features in that order"
+        return next(self.own_objections(config), None)
+
+    def embedding_scale(self, pairing: Pairing) -> float:
+        """What it multiplies the target's embedding by, whatever the draft's config says."""
+        is_scaled = self is VLLM and pairing.family in SCALED_IN_VLLM
+        return pairing.config.hidden_size**0.5 if is_scaled else 1.0
+
+    def serves(self, format: str, pairing: Pairing) -> bool:
+        """Whether a draft in this format needs no further export."""
+        needs_no_folding = (
+            pairing.config.input_embedding_scale == self.embedding_scale(pairing) == 1
+        )
+        return format == self.format or (format in self.takes and needs_no_folding)
+
+
+def no_objections(config: DraftConfig) -> Iterator[str]:
+    yield from ()
+
+
+def llama_cpp_objections(config: DraftConfig) -> Iterator[str]:
+    count = config.dflash2.selector_top_k if config.dflash2 else 0
+    if config.hidden_size < count * (count + 1):
+        yield f"a selector_top_k of {count} needs a hidden_size of {count * (count + 1)}"
+    if config.attention_bias:
+        yield "attention_bias is set, and it has no biases"
+    if len(set(config.causal_layers())) > 1:
+        yield "is_causal differs between layers, and it has one setting for all"
+    rope = config.rope_parameters
+    if rope["rope_type"] == "llama3" or set(rope) - set(ROPE_KEYS):
+        yield "rope_parameters has more than a base, or a linear or YaRN factor"
+
+
+def speculators_objection(config: DraftConfig) -> str | None:
+    if config.softcap:
+        return "final_logit_softcapping is set, and the format has no such key"
+    if config.is_causal and not all(config.windows):
+        return "is_causal is set, and the format's full layers attend both ways"
+    return None
+
+
+def at_revision(pairing: Pairing) -> list[str]:
+    return ["--revision", pairing.revision] if pairing.revision else []
+
+
+def vllm_command(pairing: Pairing, draft: str) -> list[str]:
+    words = ["vllm", "serve", pairing.target, *at_revision(pairing)]
+    words += ["--model-impl", "transformers"] if pairing.family in SCALED_IN_VLLM else []
+    words += ["--spec-method", "dflash", "--spec-model", draft]
+    return [*words, "--spec-tokens", str(pairing.config.block_size - 1)]
+
+
+def sglang_command(pairing: Pairing, draft: str) -> list[str]:
+    words = ["python", "-m", "sglang.launch_server", "--model-path", pairing.target]
+    words += [*at_revision(pairing), "--enable-metrics", "--speculative-algorithm", "DFLASH"]
+    words += ["--speculative-draft-model-path", draft]
+    return [*words, "--speculative-num-draft-tokens", str(pairing.config.block_size)]
+
+
+def llama_cpp_command(pairing: Pairing, draft: str) -> list[str]:
+    words = ["llama-server", "-m", TARGET_GGUF, "--metrics", "-md", draft]
+    guesses = str(pairing.config.block_size - 1)
+    return [*words, "--spec-type", "draft-dflash", "--spec-draft-n-max", guesses]
+
+
+def shell_line(words: list[str]) -> str:
+    """The draft "." becomes an absolute path, which an engine does not take for a hub name."""
+    return " ".join('"$PWD"' if word == "." else shlex.quote(word) for word in words)
+
+
+TARGET_GGUF = "target.gguf"
+OLDER = ("gpt2", "qwen2", *SCALED_IN_VLLM)
+VLLM = Engine(
+    "vLLM 0.35",
+    "vllm",
+    ("draft", "sglang", "speculators", "fp8", "nvfp4"),
+    ("gpt2",),
+    no_objections,
+    vllm_command,
+)
+ENGINES = {
+    "vllm": VLLM,
+    "sglang": Engine(
+        "SGLang 1.0",
+        "sglang",
+        ("draft", "vllm", "fp8", "nvfp4"),
+        OLDER,
+        no_objections,
+        sglang_command,
+        True,
+    ),
+    "llama.cpp": Engine("llama.cpp", "gguf", (), OLDER, llama_cpp_objections, llama_cpp_command),
+}

@@ -1,0 +1,205 @@
+"""A draft as llama.cpp's `dflash` architecture."""
+
+import json
+from dataclasses import fields
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+from blockdraft.errors import InputError, first_line
+from blockdraft.files import atomic
+from blockdraft.formats.dflash import DFLASH, DFLASH2, config_to_json, stored_tensors
+from blockdraft.model.draft import Draft
+from blockdraft.model.draft_config import DFlash2Config
+
+ARCHITECTURE = "dflash"
+OWN_KEY = "blockdraft.json"  # what a folder holds beside the draft
+MASK_KEY, TOKENS_KEY = "tokenizer.ggml.mask_token_id", "tokenizer.ggml.tokens"
+KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "sliding_window": "attention.sliding_window",
+    "hidden_act": "hidden_activation",
+    "attention_value_scale": "attention.value_scale",
+    "block_size": "block_size",
+    "input_embedding_scale": "embedding_scale",
+    "output_multiplier": "logit_scale",
+    "final_logit_softcapping": "final_logit_softcapping",
+    **{item.name: item.name for item in fields(DFlash2Config)},
+}
+FLOATS = ("rms_norm_eps", "input_embedding_scale", "output_multiplier", "final_logit_softcapping")
+ROPE_KEYS = {
+    "rope_theta": "rope.freq_base",
+    "rope_type": "rope.scaling.type",
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+}
+TENSORS = {
+    "fc.weight": "fc.weight",
+    "hidden_norm.weight": "enc.output_norm.weight",
+    "norm.weight": "output_norm.weight",
+    "candidate_selector.predecessor_codebook": "selector_predecessor.weight",
+    "candidate_selector.successor_codebook": "selector_successor.weight",
+    "candidate_selector.hidden_projection.weight": "selector_hidden.weight",
+}
+LAYER_TENSORS = {
+    "input_layernorm.weight": "attn_norm.weight",
+    "post_attention_layernorm.weight": "ffn_norm.weight",
+    "self_attn.o_proj.weight": "attn_output.weight",
+    **{f"self_attn.{part}_proj.weight": f"attn_{part}.weight" for part in "qkv"},
+    **{f"self_attn.{part}_norm.weight": f"attn_{part}_norm.weight" for part in "qk"},
+    **{f"mlp.{part}_proj.weight": f"ffn_{part}.weight" for part in ("gate", "up", "down")},
+    "attention_conv.base_kernel": "attn_conv_base",
+    "attention_conv.kernel_projection.weight": "attn_conv_proj.weight",
+    "mlp_conv.base_kernel": "ffn_conv_base",
+    "mlp_conv.kernel_projection.weight": "ffn_conv_proj.weight",
+}
+BF16 = gguf.GGMLQuantizationType.BF16
+
+
+def tensor_names(layers: int) -> dict[str, str]:
+    """Ours -> llama.cpp's"""
+    pairs = LAYER_TENSORS.items()
+    return TENSORS | {f"layers.{n}.{a}": f"blk.{n}.{b}" for n in range(layers) for a, b in pairs}
+
+
+def metadata(draft: Draft, in_sections: bool) -> dict[str, Any]:
+    config, stored = draft.config, config_to_json(draft.config)
+    keys = stored | stored["dflash_config"]
+    keys |= {key: float(keys[key]) for key in FLOATS if keys[key] is not None}
+    rope = {
+        k: float(v) if k in ("rope_theta", "factor") else v
+        for k, v in config.rope_parameters.items()
+    }
+    values = {KEYS[key]: keys.get(key) for key in KEYS}
+    values |= {ROPE_KEYS[key]: value for key, value in rope.items() if value != "default"}
+    values["attention.value_length"] = config.head_dim
+    values["attention.causal"] = any(config.causal_layers())
+    values["target_layers"] = [tap + 1 for tap in config.target_layer_ids]
+    if any(config.windows):
+        values["attention.sliding_window_pattern"] = [bool(window) for window in config.windows]
+    if in_sections:  # such a target's positions have four parts, and the draft turns by the first
+        values["rope.dimension_sections"] = [config.head_dim // 2, 0, 0, 0]
+    return {f"{ARCHITECTURE}.{key}": value for key, value in values.items() if value is not None}
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, size: int) -> None:
+    """llama.cpp splits text with the target's own file, so no rules for that are written."""
+    tokens, special = {i: token for token, i in tokenizer.get_vocab().items()}, gguf.TokenType
+    kinds = dict.fromkeys(tokens, special.NORMAL) | {
+        i: special.CONTROL if token.special else special.USER_DEFINED
+        for i, token in tokenizer.added_tokens_decoder.items()
+    }
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    model = json.loads(backend.to_str())["model"] if backend else {}
+    merges = [] if model.get("byte_fallback") else model.get("merges")
+    writer.add_tokenizer_model("gpt2" if merges else "llama")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_list([tokens.get(i, f"[PAD{i}]") for i in range(size)])
+    writer.add_token_types([kinds.get(i, special.UNUSED) for i in range(size)])
+    if merges:
+        writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    if tokenizer.eos_token_id is not None:
+        writer.add_eos_token_id(tokenizer.eos_token_id)
+
+
+def write(path: Path, draft: Draft, tokenizer: Any, in_sections: bool, own: dict[str, Any]) -> None:
+    """Matrices keep bf16. llama.cpp needs all else in fp32."""
+    with atomic(path) as scratch:
+        writer = gguf.GGUFWriter(scratch, ARCHITECTURE)
+        for key, value in metadata(draft, in_sections).items():
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
+            writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value))
+        writer.add_string(OWN_KEY, json.dumps(own | {"shortlist": draft.shortlist}))
+        add_vocabulary(writer, tokenizer, draft.config.vocab_size)
+        writer.add_mask_token_id(draft.config.mask_token_id)
+        names = tensor_names(len(draft.layers))
+        for name, tensor in stored_tensors(draft).items():
+            if tensor.dtype == torch.bfloat16 and tensor.ndim == 2:
+                writer.add_tensor(names[name], tensor.view(torch.int16).numpy(), raw_dtype=BF16)
+            else:
+                writer.add_tensor(names[name], tensor.float().numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+
+def is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+@lru_cache(maxsize=1)
+def parsed(path: Path, _version: tuple[int, int]) -> gguf.GGUFReader:
+    """A large vocabulary takes seconds to parse, and a command asks more than once."""
+    try:
+        return gguf.GGUFReader(path)
+    except (ValueError, IndexError, KeyError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}. Restore the file.") from error
+
+
+def opened(path: Path) -> gguf.GGUFReader:
+    return parsed(path, (path.stat().st_ino, path.stat().st_mtime_ns))
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    """As the config.json of a DFlash checkpoint would have them."""
+    stored = opened(path).fields
+
+    def get(key: str, prefix: str = f"{ARCHITECTURE}.") -> Any:
+        value = stored[prefix + key].contents() if prefix + key in stored else None
+        return float(f"{value:.7g}") if isinstance(value, float) else value  # it was fp32
+
+    if (kind := get("general.architecture", "")) != ARCHITECTURE or TOKENS_KEY not in stored:
+        raise InputError(f"{path} holds a {kind} model. Name a DFlash draft with its vocabulary.")
+    keys = {ours: get(theirs) for ours, theirs in KEYS.items() if get(theirs) is not None}
+    rope = {ours: get(theirs) for ours, theirs in ROPE_KEYS.items() if get(theirs) is not None}
+    pattern = get("attention.sliding_window_pattern") or [False] * keys.get("num_hidden_layers", 0)
+    if (turned := get("rope.dimension_count")) and "head_dim" in keys:
+        keys["partial_rotary_factor"] = turned / keys["head_dim"]
+    keys |= {
+        "architectures": [DFLASH2 if "selector_rank" in keys else DFLASH],
+        "vocab_size": len(stored[TOKENS_KEY].data),
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in pattern],
+        "use_sliding_window": any(pattern),
+        "is_causal": bool(get("attention.causal")),
+        "rope_parameters": rope,
+        "mask_token_id": get(MASK_KEY, ""),
+        "target_layer_ids": [tap - 1 for tap in get("target_layers") or ()] or None,
+        "sample_from_anchor": get("sample_from_anchor"),
+    }
+    try:
+        return keys | json.loads(get(OWN_KEY, "") or "{}")
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged at {OWN_KEY}. Restore the file.") from error
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Quantized ones are widened."""
+    stored = opened(path).tensors
+    names = {theirs: ours for ours, theirs in tensor_names(len(stored)).items()}
+    matrices = {each.tensor_type for each in stored if len(each.shape) == 2}
+    dtype = torch.bfloat16 if matrices == {BF16} else torch.float32
+    tensors = {}
+    for each in stored:
+        try:
+            values = gguf.quants.dequantize(each.data, each.tensor_type)
+        except NotImplementedError as error:
+            raise InputError(
+                f"{path} holds {each.name} as {each.tensor_type.name}. Use a draft in bf16."
+            ) from error
+        tensors[names.get(each.name, each.name)] = torch.tensor(values).to(dtype)
+    return tensors

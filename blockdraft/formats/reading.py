@@ -1,0 +1,87 @@
+"""Open a draft in any format. Each is first put into the keys and names of the DFlash one."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers.utils import cached_file
+
+from blockdraft.errors import InputError, first_line
+from blockdraft.files import check_version, read_json
+from blockdraft.formats import gguf_file, speculators
+from blockdraft.formats.dflash import SHORTLIST, VERSION, Origin, config_from_json
+from blockdraft.model.checkpoints import find, read_tensors
+from blockdraft.model.draft import Draft
+from blockdraft.model.draft_config import DraftConfig
+from blockdraft.model.identity import Identity
+from blockdraft.model.loading import explained, locate
+from blockdraft.quant.storage import dequantized
+
+
+def locate_draft(name: str, option: str) -> str:
+    """The absolute path of a GGUF file or a folder, or a hub name as it is."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if gguf_file.is_gguf(path) else locate(name, option)
+
+
+def read_keys(name: str, option: str) -> tuple[dict[str, Any], Path]:
+    """The keys as they are stored, and their file."""
+    path = Path(location := locate_draft(name, option))
+    if path.is_file():
+        return gguf_file.read_keys(path), path
+    with explained(name, option):
+        path = Path(cached_file(location, "config.json"))
+    return read_json(path), path
+
+
+def read_config(name: str, option: str = "--draft") -> tuple[DraftConfig, Origin | None]:
+    """A draft's shape and origin, without loading its weights."""
+    stored, path = read_keys(name, option)
+    try:
+        origin = None
+        if ours := stored.get("blockdraft"):
+            check_version(ours["format_version"], VERSION, path)
+            origin = Origin.from_json(ours)
+        if speculators.KIND in stored:
+            if origin is None and (verifier := speculators.verifier(stored)):
+                origin = Origin(Identity(verifier))
+            stored = speculators.as_dflash(stored, path)
+        return config_from_json(stored, path), origin
+    except (KeyError, TypeError, AttributeError, StrictDataclassError) as error:
+        raise InputError(f"{path} is damaged at {first_line(error)}. Restore the file.") from error
+
+
+def checked_shortlist(tokens: Any, vocabulary: int, where: object) -> list[int] | None:
+    is_list = isinstance(tokens, list) and tokens and all(type(token) is int for token in tokens)
+    if tokens is not None and not (is_list and 0 <= min(tokens) <= max(tokens) < vocabulary):
+        raise InputError(f"{where} does not list this draft's tokens. Restore it, or delete it.")
+    return tokens and sorted(set(tokens))
+
+
+def load_draft(name: str, option: str = "--draft") -> Draft:
+    config, _ = read_config(name, option)
+    (stored, path), location = read_keys(name, option), locate_draft(name, option)
+    if Path(location).is_file():
+        tensors, shortlist = gguf_file.read_tensors(path), stored.get("shortlist")
+    else:
+        with explained(name, option):
+            tensors = dequantized(read_tensors(location), torch.bfloat16)
+            listed = find(location, SHORTLIST)
+        shortlist, path = listed and read_json(listed).get("tokens"), listed or path
+    if speculators.KIND in stored:
+        tensors = {k: v for k, v in tensors.items() if k not in speculators.TARGETS_TENSORS}
+    tensors = {re.sub("_codebook$", "_codebook.weight", k): v for k, v in tensors.items()}
+    with torch.random.fork_rng(devices=[]):
+        draft = Draft(config)
+    needed = {key: tensor.shape for key, tensor in draft.state_dict().items()}
+    found = {key: tensor.shape for key, tensor in tensors.items()}
+    if wrong := sorted(key for key in needed | found if needed.get(key) != found.get(key)):
+        raise InputError(
+            f"The weights of {name} do not match its config, starting with {wrong[0]}. "
+            "Restore the files that were saved together."
+        )
+    draft.load_state_dict(tensors, assign=True)
+    draft.shortlist = checked_shortlist(shortlist, config.vocab_size, path)
+    return draft.requires_grad_(False)

@@ -1,0 +1,72 @@
+"""The config of the speculators package. Its tensors have the DFlash checkpoint's names."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+from blockdraft.errors import InputError
+from blockdraft.formats.dflash import DFLASH, DFLASH2, config_to_json
+from blockdraft.model.draft_config import DFlash2Config, DraftConfig
+
+KIND = "speculators_model_type"
+ARCHITECTURES = {"dflash": DFLASH, "dflash2": DFLASH2}
+# Some checkpoints hold copies of these.
+TARGETS_TENSORS = (
+    "embed_tokens.weight",
+    "lm_head.weight",
+    "verifier_lm_head.weight",
+    "verifier_norm.weight",
+    "t2d",
+    "d2t",
+)
+
+
+def to_json(config: DraftConfig, target: str, architectures: list[str]) -> dict[str, Any]:
+    kind, layer = "dflash2" if config.dflash2 else "dflash", config_to_json(config)
+    for key in ("architectures", "dflash_config", "is_causal"):
+        layer.pop(key, None)
+    proposal = {"proposal_type": "greedy", "speculative_tokens": config.block_size - 1}
+    return {
+        "architectures": [ARCHITECTURES[kind]],
+        KIND: kind,
+        "speculators_config": {
+            "algorithm": kind,
+            "proposal_methods": [proposal],
+            "default_proposal_method": "greedy",
+            "verifier": {"name_or_path": target, "architectures": architectures},
+        },
+        "transformer_layer_config": layer,
+        "draft_vocab_size": config.vocab_size,
+        "block_size": config.block_size,
+        "aux_hidden_state_layer_ids": [tap + 1 for tap in config.target_layer_ids],
+        "mask_token_id": config.mask_token_id,
+        "sliding_window_non_causal": not any(config.causal_layers()),
+        "sample_from_anchor": False,
+        **(asdict(config.dflash2) if config.dflash2 else {}),
+    }
+
+
+def verifier(stored: dict[str, Any]) -> str | None:
+    return stored["speculators_config"]["verifier"]["name_or_path"]
+
+
+def as_dflash(stored: dict[str, Any], where: object) -> dict[str, Any]:
+    kind, layer = stored[KIND], stored["transformer_layer_config"]
+    if kind not in ARCHITECTURES:
+        raise InputError(f"{where} describes {kind}. Name a dflash or dflash2 speculator.")
+    if stored["draft_vocab_size"] != layer["vocab_size"]:
+        raise InputError(
+            f"{where} has a draft_vocab_size of its own. Use a draft with the whole vocabulary."
+        )
+    names = ["block_size", "mask_token_id", "sample_from_anchor"]
+    own = {key: stored.get(key) for key in names + [item.name for item in fields(DFlash2Config)]}
+    own["target_layer_ids"] = [tap - 1 for tap in stored["aux_hidden_state_layer_ids"]]
+    is_both_ways = stored.get("sliding_window_non_causal", kind == "dflash2")
+    return {
+        "head_dim": layer["hidden_size"] // layer["num_attention_heads"],
+        **layer,
+        "model_type": "qwen3",
+        "architectures": [ARCHITECTURES[kind]],
+        "use_sliding_window": "sliding_attention" in (layer.get("layer_types") or ()),
+        "is_causal": False if is_both_ways else None,
+        "dflash_config": own,
+    }

@@ -1,0 +1,148 @@
+"""Serve a draft in a real engine, and compare it with the engine's plain text and with our eval.
+
+The engine starts on this machine with the command of the draft's card. Flags that this script does
+not know go to the engine.
+"""
+
+import argparse
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from blockdraft.config import ColumnSettings, FeatureSettings, Sampling
+from blockdraft.data.features import Features
+from blockdraft.data.server import Server
+from blockdraft.data.shards import Sample
+from blockdraft.errors import InputError
+from blockdraft.eval.acceptance import acceptance
+from blockdraft.eval.replay import replayed_passes
+from blockdraft.eval.served import request_bodies, served_round
+from blockdraft.formats.card import Card
+from blockdraft.formats.engines import ENGINES, TARGET_GGUF
+from blockdraft.formats.export import export_draft
+from blockdraft.inference.loop import SPECULATIVE_BATCH, Request
+from blockdraft.inference.pair import Pair
+from blockdraft.pipeline.evaluate import first_turns, read_prompt_files
+
+START_SECONDS = 1800
+# vLLM and SGLang return token ids for the first field, and llama.cpp for the other two.
+WITH_TOKENS = {"return_token_ids": True, "return_tokens": True, "verbose": True}
+
+
+@contextmanager
+def running(command: list[str]) -> Iterator[tuple[Server, str]]:
+    """The server, once it answers, and the name of its model."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    process = subprocess.Popen(command, stdout=sys.stderr, start_new_session=True)
+    server, deadline = Server.at(f"http://127.0.0.1:{port}"), time.monotonic() + START_SECONDS
+    try:
+        model = None
+        while model is None:
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise SystemExit(f"{command[0]} did not start. Its log is above.")
+            time.sleep(0.5)
+            with suppress(InputError):
+                model = server.model(None, 1)
+        yield server, model
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def tokens_of(reply: dict[str, Any]) -> list[int]:
+    return reply["choices"][0].get("token_ids") or reply["__verbose"]["tokens"]
+
+
+def ours(pair: Pair, engine: str, sampling: Sampling, requests: list[Request]) -> float:
+    """What `eval --engine` reports."""
+    assert pair.draft is not None
+    decoder = pair.decoder(ENGINES[engine].sampling(sampling, pair.draft.config), chain=True)
+    return acceptance(decoder.answers(requests, SPECULATIVE_BATCH), 1)["acceptance_length"]
+
+
+def replayed(pair: Pair, prompts: list[list[int]], answers: list[list[int]]) -> float:
+    """Greedy guesses over the engine's own answers: a comparison with no sampling noise."""
+    assert pair.draft is not None
+    features = Features(
+        pair.target, pair.draft.config.target_layer_ids, [Path("features")], FeatureSettings("live")
+    )
+    samples = (Sample(torch.tensor(p + a), len(p)) for p, a in zip(prompts, answers, strict=True))
+    produced = [n for each in samples for n in replayed_passes(pair.draft, features, each, True)]
+    return sum(produced) / len(produced)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--engine", choices=ENGINES, required=True)
+    add("--draft", required=True)
+    add("--prompts", nargs="+", required=True)
+    add("--format", help="of the export; by default the engine's own")
+    add("--program", help="the engine's executable, if it is not on the path")
+    add("--target-gguf", default=TARGET_GGUF, help="for llama.cpp")
+    add("--limit", type=int, default=20, help="prompts of each file")
+    add("--sampled-limit", type=int, help="the same above temperature 0, where noise needs more")
+    add("--max-new-tokens", type=int, default=64)
+    add("--temperatures", type=float, nargs="+", default=[0, 0.7])
+    add("--concurrency", type=int, default=4)
+    options, flags = parser.parse_known_args()
+
+    engine, tokens = ENGINES[options.engine], options.max_new_tokens
+    files = read_prompt_files(options.prompts, ColumnSettings(), []).values()
+    with tempfile.TemporaryDirectory() as scratch:
+        export = Path(scratch, "export")
+        export_draft(options.draft, options.format or engine.format, export)
+        pair = Pair.load(str(export), None, "fp32", None, None)
+        assert pair.draft is not None
+        words = engine.command(Card.read(str(export)).pairing(pair.draft.config), str(export))
+        words = [options.target_gguf if word == TARGET_GGUF else word for word in words]
+        words[0] = options.program or words[0]
+        first = next(n for n, word in enumerate(words) if word.startswith(("--spec", "-md")))
+
+        def prompts_for(sampling: Sampling) -> list[list[int]]:
+            limit = (sampling.temperature and options.sampled_limit) or options.limit
+            room = pair.target.shape.context_limit - tokens
+            return [ids for each in files for ids in first_turns(each, pair.chat, room, limit)]
+
+        def ask(server: Server, model: str, sampling: Sampling) -> tuple[list[list[int]], Any]:
+            fields = [{"prompt": ids, **WITH_TOKENS} for ids in prompts_for(sampling)]
+            bodies = request_bodies(model, fields, sampling, tokens)
+            replies, figures = served_round(server, bodies, options.concurrency)
+            return [tokens_of(reply) for reply in replies], figures
+
+        samplings = [replace(Sampling(), temperature=each) for each in options.temperatures]
+        with running([*words, *flags]) as served:
+            drafted = {sampling: ask(*served, sampling) for sampling in samplings}
+        with running([*words[:first], *flags]) as served:
+            plain, plain_figures = ask(*served, Sampling())
+
+    results = {}
+    for sampling, (answers, figures) in drafted.items():
+        prompts = prompts_for(sampling)
+        requests = [Request(prompt, tokens, seed) for seed, prompt in enumerate(prompts)]
+        figures["our_acceptance_length"] = ours(pair, options.engine, sampling, requests)
+        figures["replayed_acceptance_length"] = replayed(pair, prompts, answers)
+        if not sampling.temperature:
+            figures["same_as_plain"] = sum(a == b for a, b in zip(answers, plain, strict=True))
+            figures["plain_tokens_per_second"] = plain_figures["tokens_per_second"]
+        results[f"{sampling.temperature:g}"] = figures
+    print(json.dumps({"engine": options.engine, "temperatures": results}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

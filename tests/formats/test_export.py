@@ -1,0 +1,192 @@
+"""Exports for the engines: what comes back, and what is refused."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from blockdraft.formats.dflash import Origin, save_draft
+from blockdraft.formats.reading import load_draft, read_config
+from blockdraft.model.draft_config import DFlash2Config
+from blockdraft.model.loading import load_target
+from tests import tiny
+
+FORMATS = ["vllm", "sglang", "speculators", "gguf"]
+NARROW = DFlash2Config(2, 16, 8, 4)  # whose lattice fits a tiny hidden state
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e7,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+SHAPES = {
+    "dflash": {"architecture": "dflash"},
+    "dflash2": {"dflash2": NARROW},
+    "sliding": {"dflash2": NARROW, "windows": (3, 3), "is_causal": None},
+    "yarn": {"architecture": "dflash", "rope_parameters": YARN},
+}
+
+
+def saved(folder, target_folder, dtype=torch.float32, **shape):
+    target = load_target(str(target_folder))
+    draft = tiny.draft(target, **shape).to(dtype)
+    draft.shortlist = [1, 5, 9]
+    save_draft(draft, Origin(target.identity, "none"), folder / "draft")
+    return draft
+
+
+def export(cli, folder, format, *flags, status=0, draft="draft", out="out"):
+    flags = "--draft", folder / draft, "--format", format, "--out", folder / out, *flags
+    return cli("export", *flags, status=status)
+
+
+def edit_config(folder, drop=(), **changes):
+    stored = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in stored.items() if k not in drop})
+    )
+
+
+def logits(draft, target_folder):
+    """With the selector's scores, on fixed inputs."""
+    target, generator = load_target(str(target_folder)), torch.Generator().manual_seed(0)
+    features = torch.randn(1, 9, draft.fc.in_features, generator=generator)
+    context, anchor = draft.context(features, torch.arange(9)[None]), torch.tensor([[9]])
+    states = draft(target.embedding, anchor, anchor, context)
+    tokens = torch.arange(20).expand(*states.shape[:3], -1)
+    scores = draft.candidate_selector(states, tokens[..., 3], tokens)
+    return draft.config.output_multiplier * states @ target.head_weight[:20].T + scores
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_import_returns_what_was_exported(format, shape, dtype, cli, target_folder, tmp_path):
+    draft = saved(tmp_path, target_folder, dtype, **SHAPES[shape])
+    export(cli, tmp_path, format)
+    back = load_draft(str(tmp_path / "out"))
+    torch.testing.assert_close(back.state_dict(), draft.state_dict(), rtol=0, atol=0)
+    assert back.config.causal_layers() == draft.config.causal_layers()
+    assert vars(back.config) | {"is_causal": 0} == vars(draft.config) | {"is_causal": 0}
+    assert back.shortlist == draft.shortlist
+    assert read_config(str(tmp_path / "out"))[1] == read_config(str(tmp_path / "draft"))[1]
+
+
+@pytest.mark.parametrize(
+    ("format", "family"), [*((f, "llama") for f in FORMATS), ("vllm", "gemma2")]
+)
+def test_scales_that_an_engine_ignores_move_into_the_weights(format, family, cli, tmp_path):
+    target = tiny.save_target(tmp_path / "target", family=family)
+    scales = {"input_embedding_scale": 3.0, "output_multiplier": 0.5}
+    draft = saved(tmp_path, target, dflash2=NARROW, **scales)
+    export(cli, tmp_path, format)
+    back = load_draft(str(tmp_path / "out"))
+    torch.testing.assert_close(logits(back, target), logits(draft, target), rtol=1e-3, atol=1e-3)
+    if format in ("vllm", "sglang"):
+        stated = json.loads((tmp_path / "out/config.json").read_text())["dflash_config"]
+        assert [stated[key] for key in scales] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("format", "family", "shape", "named"),
+    [
+        ("vllm", "gpt2", {}, "model_type gpt2"),
+        ("sglang", "qwen2", {}, "model_type qwen2"),
+        ("gguf", "gemma2", {}, "model_type gemma2"),
+        ("speculators", "gemma", {}, "needs --format vllm"),
+        ("sglang", "llama", {"target_layer_ids": (1, 3)}, "target_layer_ids has the last layer"),
+        ("vllm", "llama", {"target_layer_ids": (2, 1)}, "target_layer_ids is not ascending"),
+        ("speculators", "llama", {"softcap": 3.0}, "final_logit_softcapping"),
+        ("speculators", "llama", {"is_causal": True}, "is_causal"),
+        ("gguf", "llama", {}, "selector_top_k of 16 needs a hidden_size of 272"),
+        ("gguf", "llama", {"dflash2": None, "attention_bias": True}, "attention_bias"),
+        ("gguf", "llama", {"dflash2": None, "windows": (3, None), "is_causal": None}, "is_causal"),
+        (
+            "gguf",
+            "llama",
+            {"dflash2": None, "rope_parameters": YARN | {"beta_fast": 9}},
+            "rope_par",
+        ),
+    ],
+)
+def test_what_an_engine_cannot_run_is_refused_by_its_setting(
+    format, family, shape, named, cli, tmp_path
+):
+    saved(tmp_path, tiny.save_target(tmp_path / "target", family=family), **shape)
+    assert named in export(cli, tmp_path, format, status=2).err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_draft_that_names_no_target_needs_the_right_one(cli, target_folder, tmp_path):
+    saved(tmp_path, target_folder)
+    edit_config(tmp_path / "draft", drop=["blockdraft", "num_target_layers"])
+    assert "Give --target" in export(cli, tmp_path, "vllm", status=2).err
+    shallow = tiny.save_target(tmp_path / "shallow", num_hidden_layers=2)
+    assert (
+        "reads the layers [1, 2] of 2"
+        in export(cli, tmp_path, "vllm", "--target", shallow, status=2).err
+    )
+    assert (
+        f"vllm serve {target_folder}"
+        in export(cli, tmp_path, "vllm", "--target", target_folder).out
+    )
+    assert read_config(str(tmp_path / "out"))[0].num_target_layers == 4
+
+
+def test_a_published_speculator_evaluates_and_adapts(cli, trained, prepared, prompts, tmp_path):
+    def lengths(draft):
+        flags = "--prompts", prompts, "--limit", 3, "--max-new-tokens", 12, "--timed", 0
+        cli("eval", "--draft", draft, *flags, "--json", tmp_path / "results.json")
+        found = json.loads((tmp_path / "results.json").read_text())["domains"]["counting"]
+        return found["acceptance_length"]
+
+    export(cli, tmp_path, "speculators", draft=trained / "draft")
+    out = tmp_path / "out"
+    layer = json.loads((out / "config.json").read_text())["transformer_layer_config"]
+    del layer["num_target_layers"], layer["head_dim"]
+    edit_config(out, drop=["blockdraft"], transformer_layer_config=layer | {"model_type": "llama"})
+    tensors = load_file(out / "model.safetensors") | {"embed_tokens.weight": torch.zeros(2)}
+    save_file(tensors, out / "model.safetensors")
+    assert lengths(out) == lengths(trained / "draft") > 1.5
+    cli("train", "--init", out, "--data", prepared, "--steps", 1, "--out", tmp_path / "run")
+    assert read_config(str(tmp_path / "run/draft"))[0].num_target_layers == 4
+    edit_config(out, draft_vocab_size=100)
+    assert "draft_vocab_size" in export(cli, tmp_path, "vllm", draft="out", out="b", status=2).err
+
+
+def test_a_gguf_file_generates_and_adapts(cli, target_folder, prepared, tmp_path):
+    saved(tmp_path, target_folder, dflash2=NARROW)
+    export(cli, tmp_path, "gguf", out="a.gguf")
+    said = [
+        cli("generate", "--draft", tmp_path / d, "--max-new-tokens", 8, "--chain", "Hi").out
+        for d in ("draft", "a.gguf")
+    ]
+    assert said[0] == said[1]
+    flags = "--data", prepared, "--steps", 1, "--out", tmp_path / "run"
+    cli("train", "--init", tmp_path / "a.gguf", *flags)
+
+
+def test_a_gguf_export_replaces_only_an_earlier_one(cli, target_folder, tmp_path):
+    saved(tmp_path, target_folder, dflash2=NARROW)
+    for _ in range(2):
+        export(cli, tmp_path, "gguf")
+    whole = (tmp_path / "out").read_bytes()
+    (tmp_path / "other.gguf").write_bytes(whole.replace(b"blockdraft.json", b"somebodyel.json"))
+    shutil.copy(tmp_path / "draft/config.json", tmp_path / "notes")
+    for draft, out in (("draft", "other.gguf"), ("draft", "notes"), ("out", "out")):
+        assert "would be lost" in export(cli, tmp_path, "gguf", draft=draft, out=out, status=2).err
+    assert "--out" in export(cli, tmp_path, "gguf", out="draft", status=2).err
+
+
+@pytest.mark.parametrize("share", [0.001, 0.02, 0.5, 0.99])
+def test_a_truncated_gguf_file_is_refused(share, cli, target_folder, tmp_path):
+    saved(tmp_path, target_folder, dflash2=NARROW)
+    export(cli, tmp_path, "gguf")
+    whole = (tmp_path / "out").read_bytes()
+    (tmp_path / "cut.gguf").write_bytes(whole[: int(share * len(whole))])
+    assert (
+        "cut.gguf is damaged"
+        in export(cli, tmp_path, "vllm", draft="cut.gguf", out="b", status=2).err
+    )
