@@ -23,8 +23,12 @@ MODEL = (config.TargetSettings, config.PromptSettings)
 FOLDER = (config.RunSettings, config.DeviceSettings, config.DraftSettings, config.FeatureSettings)
 TRAIN = (config.TrainSettings, config.QuantSettings, config.TrackSettings)
 PREPARE = (*MODEL, config.ColumnSettings, config.Sampling, config.PrepareSettings, *FOLDER)
+DECODE = (*MODEL, config.ColumnSettings, config.Sampling, config.Speculation)
 COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
-    "run": ("prepare, train and evaluate within a time budget", (*PREPARE, *TRAIN)),
+    "run": (
+        "prepare, train and evaluate within a time budget",
+        (*PREPARE, *TRAIN, config.ReportSettings),
+    ),
     "inspect": (
         "show what is read from a source, and which tokens would train",
         (config.InspectSettings, *MODEL, config.ColumnSettings),
@@ -37,13 +41,17 @@ COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
     "eval": (
         "measure a draft's acceptance and speed",
         (
+            config.Selection,
             config.EvalSettings,
-            *MODEL,
+            config.ReportSettings,
+            *DECODE,
             config.DeviceSettings,
-            config.ColumnSettings,
-            config.Sampling,
-            config.Speculation,
         ),
+    ),
+    "report": ("draw stored results as one page, and compare drafts", (config.PageSettings,)),
+    "check": (
+        "test that a draft changes nothing of the target's text",
+        (config.Selection, *DECODE),
     ),
     "generate": (
         "stream one answer",
@@ -52,7 +60,7 @@ COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
     "export": ("write a draft for an engine, or with quantized weights", (config.ExportSettings,)),
 }
 REPEATED = ("stop",)  # one value a flag, or the list would swallow the prompt
-POSITIONAL = ("prompt", "source")
+POSITIONAL = ("prompt", "source", "results")
 USAGE = "\n".join(
     [
         "usage: blockdraft COMMAND [--help] [--config FILE.yaml] [flags]\n",
@@ -87,7 +95,10 @@ def make_parser(command: str, positionals: bool = True) -> Parser:
         options: dict[str, Any] = {"type": item.type, "default": item.default}
         if name in POSITIONAL:
             if positionals:
-                parser.add_argument(name, metavar=name.upper(), help=item.metadata["help"])
+                options = {"nargs": "+"} if item_type(item) else {}
+                parser.add_argument(
+                    name, metavar=name.upper(), help=item.metadata["help"], **options
+                )
             continue
         if item.type is bool:
             options = {"action": "store_true"}
@@ -146,10 +157,10 @@ def parse(command: str, arguments: Sequence[str]) -> Options:
     )
 
 
-def dispatch(arguments: Sequence[str], started: float) -> None:
+def dispatch(arguments: Sequence[str], started: float) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
         print(USAGE)
-        return
+        return 0
     if not arguments or arguments[0] not in COMMANDS:
         raise InputError(f"Name one of these commands: {', '.join(COMMANDS)}.")
     options = parse(arguments[0], arguments[1:])
@@ -162,13 +173,14 @@ def dispatch(arguments: Sequence[str], started: float) -> None:
     from blockdraft import commands
 
     disable_progress_bar()
-    getattr(commands, "evaluate" if arguments[0] == "eval" else arguments[0])(options, started)
+    command = getattr(commands, "evaluate" if arguments[0] == "eval" else arguments[0])
+    return command(options, started) or 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        dispatch(sys.argv[1:] if arguments is None else list(arguments), time.monotonic())
+        return dispatch(sys.argv[1:] if arguments is None else list(arguments), time.monotonic())
     except InputError as error:
         print(f"blockdraft: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -186,4 +198,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     finally:
         signal.signal(signal.SIGTERM, earlier)
-    return 0

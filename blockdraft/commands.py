@@ -7,10 +7,10 @@ import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from blockdraft.budget import Budget
 from blockdraft.config import (
+    DEFAULT_LENGTH,
     DEFAULT_MINUTES,
     DEFAULT_NEW_TOKENS,
     DEFAULT_TARGET,
@@ -23,11 +23,14 @@ from blockdraft.config import (
     GenerateSettings,
     InspectSettings,
     Options,
+    PageSettings,
     PrepareSettings,
     PromptSettings,
     QuantSettings,
+    ReportSettings,
     RunSettings,
     Sampling,
+    Selection,
     Speculation,
     TargetSettings,
     TrackSettings,
@@ -38,22 +41,20 @@ from blockdraft.data.example import Skips
 from blockdraft.data.preview import preview
 from blockdraft.data.sources import STANDARD_LIBRARY, is_remote, read_source
 from blockdraft.errors import InputError
-from blockdraft.eval.table import print_table
+from blockdraft.eval.table import print_checks, print_table
 from blockdraft.files import check_writable, write_json
-from blockdraft.formats.engines import ENGINES
 from blockdraft.formats.export import export_draft
-from blockdraft.formats.reading import read_config
 from blockdraft.inference.loop import Request
-from blockdraft.inference.pair import Pair
 from blockdraft.inference.text import Stops
 from blockdraft.model.chat import Chat, Refused, read_template
 from blockdraft.model.loading import load_tokenizer
-from blockdraft.pipeline import evaluate as evaluation
+from blockdraft.pipeline.check import check_draft
 from blockdraft.pipeline.domains import check_mix, stored_folders
-from blockdraft.pipeline.estimate import Estimate
 from blockdraft.pipeline.job import Job, join_ranks, open_job
+from blockdraft.pipeline.local import load_pair, measure_draft
 from blockdraft.pipeline.parts import plan_parts, prepare_parts
 from blockdraft.pipeline.prepare import PrepareStage
+from blockdraft.pipeline.reports import check_page, compare, save_results
 from blockdraft.pipeline.run import run_stages
 from blockdraft.pipeline.served import measure_server
 from blockdraft.pipeline.start import Start
@@ -105,27 +106,15 @@ def job_for(options: Options, budget: Budget) -> AbstractContextManager[Job]:
     return open_job(out, precision, options[DeviceSettings], budget)
 
 
-def load_pair(options: Options, draft: str | None, sharded: bool = False) -> Pair:
-    model, prompts = options[TargetSettings], options[PromptSettings]
-    return Pair.load(
-        draft,
-        model.target,
-        model.precision,
-        prompts.chat_template,
-        prompts.template_kwargs,
-        sharded,
-        options[Speculation].generic,
-    )
-
-
 def run(options: Options, started: float) -> None:
     place, second = options[RunSettings], train_stage(options)
     first = prepare_stage(options, place.data or [str(STANDARD_LIBRARY)])
     budget = Budget(place.minutes or DEFAULT_MINUTES, started)
+    shown = options[ReportSettings].show_answers
     with job_for(options, budget) as job:
-        report = run_stages(job, first, replace(second, target=first.target))
+        results = run_stages(job, first, replace(second, target=first.target), shown)
     if is_main_process():
-        print_table(report["domains"])
+        print_table(results["domains"])
         note(f"Try it: blockdraft generate --draft {job.folder / 'draft'} PROMPT")
 
 
@@ -151,53 +140,46 @@ def train(options: Options, started: float) -> None:
         stage.run(job)
 
 
+def json_path(selection: Selection) -> Path | None:
+    if not selection.json:
+        return None
+    check_writable(path := Path(selection.json).expanduser(), "--json")
+    return path
+
+
 def evaluate(options: Options, started: float) -> None:
-    settings = options[EvalSettings]
-    if not settings.run and not ((settings.draft or settings.server) and settings.prompts):
+    settings, chosen = options[EvalSettings], options[Selection]
+    if not chosen.run and not ((chosen.draft or settings.server) and chosen.prompts):
         raise InputError(
-            "eval needs a draft and prompts. Give --prompts with --draft or --server, or --run."
+            "eval needs a draft and prompts. Give --draft and --prompts, or --run. "
+            "--server can stand for --draft."
         )
     if settings.concurrency and not settings.server:
         raise InputError("--concurrency is for a server. Add --server, or use --batch-size.")
-    if settings.json:
-        check_writable(Path(settings.json).expanduser(), "--json")
+    stored, page = json_path(chosen), check_page(settings.html) if settings.html else None
     with join_ranks():
-        results = (
-            measure_server(options, url) if (url := settings.server) else measure_draft(options)
-        )
+        url = settings.server
+        results = measure_server(options, url) if url else measure_draft(options)
     if is_main_process():
         print_table(results["domains"])
-        if settings.json:
-            write_json(Path(settings.json).expanduser(), results)
+        save_results(results, url or chosen.draft or chosen.run or "", stored, page)
 
 
-def measure_draft(options: Options) -> dict[str, Any]:
-    settings, asked, sampling = options[EvalSettings], options[PromptSettings], options[Sampling]
-    model, devices = options[TargetSettings], options[DeviceSettings]
-    prompts = evaluation.Prompts.read(options)
-    config, origin = read_config(prompts.draft or "")
-    if (guesses := settings.draft_tokens or config.block_size - 1) >= config.block_size:
-        raise InputError(f"--draft-tokens must be at most {config.block_size - 1} for this draft.")
-    if settings.engine:
-        sampling = ENGINES[settings.engine].sampling(sampling, config)
-    if target := model.target or (origin and origin.target.name):
-        Estimate.of_target(target, model.precision, devices, 0).check()
-    pair = load_pair(options, prompts.draft, devices.shard_target)
-    assert pair.draft is not None
-    pair.draft.config = replace(config, block_size=guesses + 1)  # engines shorten the block too
-    limit = pair.target.shape.context_limit
-    limit = min(limit, asked.max_length or limit)
-    stage = evaluation.EvalStage(
-        sampling,
-        asked.max_new_tokens or DEFAULT_NEW_TOKENS,
-        limit,
-        settings.timed,
-        options[Speculation].tree_nodes,
-        settings.engine,
-        settings.batch_size,
-    )
-    domains = prompts.encoded(pair.chat, limit, settings.limit)
-    return stage.run(pair.decoder(sampling, chain=True), domains, Budget(None))
+def report(options: Options, started: float) -> None:
+    settings = options[PageSettings]
+    compare(settings.results or [], page := check_page(settings.html or "report.html"))
+    print(printable(str(page)))
+
+
+def check(options: Options, started: float) -> int:
+    chosen = options[Selection]
+    if not chosen.run and not (chosen.draft and chosen.prompts):
+        raise InputError("check needs a draft and prompts. Give --draft and --prompts, or --run.")
+    stored, results = json_path(chosen), check_draft(options)
+    print_checks(results)
+    if stored:
+        write_json(stored, results)
+    return 0 if results["passed"] else 1
 
 
 def generate(options: Options, started: float) -> None:
@@ -249,12 +231,13 @@ def inspect(options: Options, started: float) -> None:
         template = read_template(prompts.chat_template)
         chat = Chat(load_tokenizer(target), template, prompts.template_kwargs)
     raw = chat is not None and chat.is_raw
-    limit, count = settings.limit or (math.inf if settings.json else 3), 0
-    for each in read_source(settings.source, options[ColumnSettings], raw, Skips()):
-        count += 1
+    limit, skips = settings.limit or (math.inf if settings.json else 3), Skips()
+    count = cut = 0
+    for each in read_source(settings.source, options[ColumnSettings], raw, skips):
+        count, cut = count + 1, cut + each.cut
         if count <= limit and settings.json:
-            tools = {"tools": each.tools} if each.tools else {}
-            print(json.dumps({"messages": each.messages, **tools}))
+            extras = {"tools": each.tools, "chat_template_kwargs": each.variables}
+            print(json.dumps({"messages": each.messages} | {k: v for k, v in extras.items() if v}))
         elif count <= limit:
-            print(printable(preview(each, chat, prompts.max_length)))
-    note(f"Read {count:,} conversations.")
+            print(printable(preview(each, chat, prompts.max_length or DEFAULT_LENGTH)))
+    note(skips.summary(f"{count:,} conversations, {cut:,} of them cut short by their server"))

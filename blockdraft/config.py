@@ -10,6 +10,7 @@ from blockdraft.errors import InputError
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MINUTES = 15.0
 DEFAULT_NEW_TOKENS = 128
+DEFAULT_LENGTH = 4096
 
 Precision = Literal["auto", "fp32", "bf16", "fp8", "mxfp8", "nvfp4", "fp8-nvfp4"]
 LOW_PRECISIONS = get_args(Precision)[3:]
@@ -227,15 +228,41 @@ class TrackSettings(Settings):
 
 
 @dataclass(frozen=True)
-class EvalSettings(Settings):
+class Selection(Settings):
     draft: str | None = setting(None, "the draft: a hub name or a folder")
     run: str | None = setting(None, "take this run folder's draft and held-out prompts")
     prompts: list[str] | None = setting(None, "prompt files, each as FILE or NAME=FILE")
-    limit: int | None = setting(None, "use only the first prompts of each file", least=1)
+    limit: int | None = setting(None, "use only the first prompts of each domain", least=1)
+    group_by: str | None = setting(
+        None, "split each file into domains by this field or dotted path"
+    )
+    all_turns: bool = setting(False, "use every assistant turn, and not one of each record")
+    json: str | None = setting(None, "write the results to this file too")
+
+
+@dataclass(frozen=True)
+class ReportSettings(Settings):
+    show_answers: int = setting(
+        0,
+        "put this many answers of each domain, with their prompts, in the report",
+        least=0,
+        most=100,
+    )
+
+
+@dataclass(frozen=True)
+class PageSettings(Settings):
+    results: list[str] | None = setting(None, "run folders or files of eval --json, as [NAME=]PATH")
+    html: str | None = setting(None, "the page to write; report.html by default")
+
+
+@dataclass(frozen=True)
+class EvalSettings(Settings):
+    estimate: bool = setting(False, "replay the answers that the files hold, with no decoding")
+    html: str | None = setting(None, "write the report here; by default it goes beside --json")
     timed: int | None = setting(
         None, "time only this many prompts per file, and decode the rest in batches", least=0
     )
-    json: str | None = setting(None, "write the results to this file too")
     engine: EngineName | None = setting(None, "draft and verify as this engine does by default")
     draft_tokens: int | None = setting(None, "guesses per block; by default all", least=1)
     batch_size: int | None = setting(None, "also time this many prompts at once", least=1)

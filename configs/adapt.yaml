@@ -4,6 +4,6 @@ init: runs/default/draft
 data:
   - data/requests.jsonl # your new traffic
   - runs/default # prepared answers of the first domain; a source of its prompts works too
-mix: [2, 1]
+mix: [1, 1]
 minutes: 5
 out: runs/adapted

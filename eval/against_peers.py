@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from peers import Generate, peers
 
-from blockdraft.config import ColumnSettings, Sampling
+from blockdraft.config import Sampling
 from blockdraft.console import progress
 from blockdraft.eval.acceptance import loops
 from blockdraft.inference.loop import Decoder, Request
@@ -23,7 +23,7 @@ from blockdraft.inference.pair import Pair
 from blockdraft.inference.planner import Planner
 from blockdraft.inference.rules import rule_for
 from blockdraft.model.loading import load_target
-from blockdraft.pipeline.evaluate import first_turns, read_prompt_files
+from blockdraft.pipeline.prompts import prompt_ids
 
 
 class Timed(NamedTuple):
@@ -95,7 +95,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", help="decoders to time beside plain and default")
     options = parser.parse_args()
 
-    files = read_prompt_files(options.prompts, ColumnSettings(), [])
     pair = Pair.load(options.draft, None, "fp32", None, None)
     target, decoders = pair.target, ours(pair, options.temperature)
     others = options.temperature, options.assistant, options.llama_cpp
@@ -108,8 +107,7 @@ def main() -> None:
         generate(Request(pair.encode("Hello"), 8))
 
     rounds = {}
-    for name, conversations in files.items():
-        prompts = first_turns(conversations, pair.chat, target.shape.context_limit, None)
+    for name, prompts in prompt_ids(options.prompts, pair.chat, target.shape.context_limit).items():
         spaced = prompts[:: max(1, len(prompts) // options.timed)][: options.timed]
         requests = [Request(ids, options.max_new_tokens, seed) for seed, ids in enumerate(spaced)]
         rounds[name] = race(decoders, requests)
@@ -123,7 +121,7 @@ def main() -> None:
         **{package: version(package) for package in ("torch", "transformers", "dflash")},
     }
     domains = {name: summary(each) for name, each in rounds.items()}
-    overall = summary([each for name in files for each in rounds[name]])
+    overall = summary([each for domain in rounds.values() for each in domain])
     print(json.dumps({"settings": settings, "domains": domains, "overall": overall}, indent=2))
 
 

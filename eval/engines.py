@@ -21,20 +21,19 @@ from typing import Any
 
 import torch
 
-from blockdraft.config import ColumnSettings, FeatureSettings, Sampling
-from blockdraft.data.features import Features
+from blockdraft.config import Sampling
 from blockdraft.data.server import Server
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
 from blockdraft.eval.acceptance import acceptance
-from blockdraft.eval.replay import replayed_passes
+from blockdraft.eval.estimate import teacher_forced
 from blockdraft.eval.served import request_bodies, served_round
 from blockdraft.formats.card import Card
 from blockdraft.formats.engines import ENGINES, TARGET_GGUF
 from blockdraft.formats.export import export_draft
 from blockdraft.inference.loop import SPECULATIVE_BATCH, Request
 from blockdraft.inference.pair import Pair
-from blockdraft.pipeline.evaluate import first_turns, read_prompt_files
+from blockdraft.pipeline.prompts import prompt_ids
 
 START_SECONDS = 1800
 # vLLM and SGLang return token ids for the first field, and llama.cpp for the other two.
@@ -78,11 +77,8 @@ def ours(pair: Pair, engine: str, sampling: Sampling, requests: list[Request]) -
 def replayed(pair: Pair, prompts: list[list[int]], answers: list[list[int]]) -> float:
     """Greedy guesses over the engine's own answers: a comparison with no sampling noise."""
     assert pair.draft is not None
-    features = Features(
-        pair.target, pair.draft.config.target_layer_ids, [Path("features")], FeatureSettings("live")
-    )
     samples = (Sample(torch.tensor(p + a), len(p)) for p, a in zip(prompts, answers, strict=True))
-    produced = [n for each in samples for n in replayed_passes(pair.draft, features, each, True)]
+    produced = [n for s in samples for n in teacher_forced(pair.draft, pair.target, s)[0].produced]
     return sum(produced) / len(produced)
 
 
@@ -103,7 +99,6 @@ def main() -> None:
     options, flags = parser.parse_known_args()
 
     engine, tokens = ENGINES[options.engine], options.max_new_tokens
-    files = read_prompt_files(options.prompts, ColumnSettings(), []).values()
     with tempfile.TemporaryDirectory() as scratch:
         export = Path(scratch, "export")
         export_draft(options.draft, options.format or engine.format, export)
@@ -117,7 +112,8 @@ def main() -> None:
         def prompts_for(sampling: Sampling) -> list[list[int]]:
             limit = (sampling.temperature and options.sampled_limit) or options.limit
             room = pair.target.shape.context_limit - tokens
-            return [ids for each in files for ids in first_turns(each, pair.chat, room, limit)]
+            files = prompt_ids(options.prompts, pair.chat, room, limit).values()
+            return [ids for each in files for ids in each]
 
         def ask(server: Server, model: str, sampling: Sampling) -> tuple[list[list[int]], Any]:
             fields = [{"prompt": ids, **WITH_TOKENS} for ids in prompts_for(sampling)]

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from blockdraft.config import ColumnSettings, Sampling
+from blockdraft.config import Sampling
 from blockdraft.console import note
 from blockdraft.inference.loop import SPECULATIVE_BATCH, Answer, Request
 from blockdraft.inference.pair import Pair, for_decoding
 from blockdraft.inference.planner import Planner
 from blockdraft.model.draft import Draft
-from blockdraft.pipeline.evaluate import first_turns, read_prompt_files
+from blockdraft.pipeline.prompts import prompt_ids
 
 FIXED_NODES = 4  # a budget would turn off an untrained draft, and on a CPU any draft in a batch
 
@@ -37,9 +37,9 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     options = parser.parse_args()
 
-    (conversations,) = read_prompt_files([options.prompts], ColumnSettings(), []).values()
     pair = Pair.load(options.draft, None, options.precision, None, None)
-    prompts = first_turns(conversations, pair.chat, pair.target.shape.context_limit, options.limit)
+    room = pair.target.shape.context_limit
+    (prompts,) = prompt_ids([options.prompts], pair.chat, room, options.limit).values()
     requests = [Request(ids, options.max_new_tokens, seed) for seed, ids in enumerate(prompts)]
     assert pair.draft is not None
     torch.manual_seed(0)

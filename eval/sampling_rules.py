@@ -3,13 +3,13 @@
 import argparse
 import json
 
-from blockdraft.config import ColumnSettings, Sampling
+from blockdraft.config import Sampling
 from blockdraft.eval.acceptance import acceptance
 from blockdraft.inference.loop import SPECULATIVE_BATCH, Decoder, Request
 from blockdraft.inference.pair import Pair
 from blockdraft.inference.planner import Planner
 from blockdraft.inference.rules import rule_for
-from blockdraft.pipeline.evaluate import first_turns, read_prompt_files
+from blockdraft.pipeline.prompts import prompt_ids
 
 
 def main() -> None:
@@ -21,9 +21,9 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=1.0)
     options = parser.parse_args()
 
-    (conversations,) = read_prompt_files([options.prompts], ColumnSettings(), []).values()
     pair, temperature = Pair.load(options.draft, None, "auto", None, None), options.temperature
-    prompts = first_turns(conversations, pair.chat, pair.target.shape.context_limit, options.limit)
+    room = pair.target.shape.context_limit
+    (prompts,) = prompt_ids([options.prompts], pair.chat, room, options.limit).values()
     requests = [Request(ids, options.max_new_tokens, seed) for seed, ids in enumerate(prompts)]
     results = {}
     for name, sampling, is_tree in (

@@ -34,6 +34,12 @@ MISTAKES = {
     "eval --draft {draft} --prompts {prompts} --json empty": "Cannot write to empty",
     "eval --draft {target} --prompts {prompts}": "Name a DFlash checkpoint",
     "eval --draft {draft} --prompts {prompts} --target other": "made for another target",
+    "eval --draft {draft} --prompts {prompts} --group-by team": "No record has the field team",
+    "eval --draft {draft} --prompts {prompts} --estimate": "--prompts has none",
+    "eval --draft {draft} --prompts {prompts} --html typo.yaml": "is not an earlier report",
+    "check --draft {draft}": "Give --draft and --prompts",
+    "report empty": "report.json does not exist",
+    "report {draft}/config.json": "holds no eval results",
     "generate Hi": "Name the model with --target",
     "distill": "Name one of these commands",
 }

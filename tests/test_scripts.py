@@ -123,3 +123,13 @@ def test_the_profile_accounts_for_a_whole_step(script, prepared):
 def test_the_table_of_domains_finds_what_a_draft_learned(script, trained):
     row = json.loads(script("eval/domains.py", "--drafts", trained / "draft", "--data", trained))
     assert row["acceptance_length"][str(trained)] > 1.5
+
+
+def test_the_benchmark_of_the_estimate_compares_like_answers(script, trained, prompts):
+    flags = "--draft", trained / "draft", "--prompts", prompts, "--limit", 4, "--max-new-tokens", 16
+    results = json.loads(script("eval/estimate.py", *flags))["counting"]
+    assert results["estimated"] == pytest.approx(results["decoded"], rel=0.1)
+
+
+def test_the_reference_of_settings_is_that_of_the_code(script, repository):
+    assert script("docs/settings.py") == (repository / "docs/settings.md").read_text()

@@ -1,38 +1,32 @@
 """A raw record, in any common shape, to a conversation of OpenAI-style messages."""
 
+import ast
 import json
+import re
+import warnings
 from contextlib import suppress
 from typing import Any
 
 from blockdraft.config import ColumnSettings
 from blockdraft.data.example import Conversation
+from blockdraft.data.messages import Fields, columns_of, messages_of, plain, text_of, tools_of
+from blockdraft.data.records import TOO_DEEP, as_json
+from blockdraft.data.responses import check_succeeded, logged_answer
+from blockdraft.data.text_files import decoded, is_too_deep
 from blockdraft.files import digest
 from blockdraft.model.chat import Message, Refused
 
-PROMPT_COLUMNS = (
-    *("messages", "conversations", "conversation", "turns"),
-    *("prompt", "instruction", "question", "problem", "input", "text"),
-)
+LIST_COLUMNS = ("messages", "conversations", "conversation", "turns")
+PROMPT_COLUMNS = (*LIST_COLUMNS, "prompt", "instruction", "question", "problem", "input", "text")
 ANSWER_COLUMNS = ("completion", "response", "output", "answer")
-ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "gpt": "assistant", "model": "assistant", "function": "tool"},
-}
-MESSAGE_EXTRAS = ("name", "tool_call_id", "reasoning_content")
+REQUEST_COLUMNS = ("request", "body", "request_body")
+SESSION_COLUMNS = ("session_id", "conversation_id", "thread_id")
+TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+MAX_LITERAL = 2**20  # characters; Python's parser is slow
 
 
 class NoPrompt(Refused):
     """The record has no column that is known to hold a prompt."""
-
-
-def plain(name: object) -> str:
-    return str(name).strip().lower()
-
-
-def columns_of(record: Any) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise Refused("an object was expected")
-    return {plain(key): value for key, value in record.items() if value is not None}
 
 
 def find(names: Any, asked: str | None, known: tuple[str, ...]) -> str | None:
@@ -41,88 +35,117 @@ def find(names: Any, asked: str | None, known: tuple[str, ...]) -> str | None:
     return next((name for name in ([plain(asked)] if asked else known) if name in present), None)
 
 
-def text_of(content: Any) -> str:
-    if isinstance(content, list):
-        parts = [{"text": part} if isinstance(part, str) else columns_of(part) for part in content]
-        if all(isinstance(part.get("text"), str) for part in parts):
-            return "\n".join(part["text"] for part in parts)
-    elif isinstance(content, str | int | float):
-        return str(content)
-    raise Refused("its content is not text")
+def request_in(fields: Fields) -> Fields:
+    """The body of a logged request, or nothing."""
+    nested = (decoded(fields.get(key)) for key in REQUEST_COLUMNS)
+    request = columns_of(next((each for each in nested if isinstance(each, dict)), {}))
+    return request and request | request_in(request)
 
 
-def tool_call_of(call: Any) -> Any:
-    """Logs hold a call's arguments as a JSON string. Servers parse it before the template."""
-    with suppress(KeyError, TypeError, ValueError):
-        arguments = json.loads(call["function"]["arguments"])
-        return {**call, "function": {**call["function"], "arguments": arguments}}
-    return call
+def value_at(fields: Fields, name: str) -> str | None:
+    """A column or a dotted path, in the record or else in its metadata."""
+    paths = [name], name.split("."), ["metadata", name]
+    for path in paths:
+        value: Any = fields
+        for key in path:
+            value = decoded(value)
+            value = columns_of(value).get(plain(key)) if isinstance(value, dict) else None
+        if value not in (None, ""):
+            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return None
 
 
-def message_of(record: Any) -> Message:
-    fields = columns_of(record)
-    role = plain(fields.get("role", fields.get("from")))
-    if role not in ROLES:
-        raise Refused(f"it has the unknown role {role!r:.40}")
-    message: Message = {
-        "role": ROLES[role],
-        "content": text_of(fields.get("content", fields.get("value", ""))),
-        **{key: text_of(fields[key]) for key in MESSAGE_EXTRAS if key in fields},
-    }
-    if isinstance(calls := fields.get("tool_calls"), list) and calls:
-        message["tool_calls"] = [tool_call_of(call) for call in calls]
-    return message
+def turns_in(prompt: Any, column: str) -> Any:
+    """A table holds a list as JSON text, or as Python prints it."""
+    is_turns = isinstance(prompt, str) and TURNS_AS_TEXT.match(prompt)
+    if not is_turns and column not in LIST_COLUMNS:
+        return prompt
+    found = decoded(prompt)
+    if isinstance(found, str) and found.startswith(("[{", "['")) and len(found) < MAX_LITERAL:
+        unreadable = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+        with suppress(*unreadable), warnings.catch_warnings(action="ignore"):
+            found = as_json(ast.literal_eval(found))
+    if isinstance(found, str) and is_turns and column in LIST_COLUMNS:
+        raise Refused(f"its {column} are not valid JSON")
+    return found if isinstance(found, list) else prompt
 
 
-def logged_answer(response: dict[str, Any]) -> tuple[Message, bool]:
-    """The answer in an OpenAI response, and whether it hit the token limit."""
-    choices = columns_of(response.get("body", response)).get("choices")
-    if not isinstance(choices, list) or not choices:
-        raise Refused("the request failed")
-    choice = columns_of(choices[0])
-    message = columns_of(choice.get("message", {"content": choice.get("text")}))
-    return message_of({**message, "role": "assistant"}), choice.get("finish_reason") == "length"
+def prompt_of(fields: Fields, column: str) -> list[Message]:
+    prompt = turns_in(fields[column], column)
+    first = prompt[0] if isinstance(prompt, list) and prompt else prompt
+    if isinstance(prompt, list) and isinstance(first, int | float | list):
+        raise Refused("its prompt is not text")
+    if isinstance(prompt, list) and isinstance(first, dict):
+        messages = messages_of(prompt)
+    else:
+        text = text_of(first)  # later turns follow answers that the file does not hold
+        if column == "instruction" and fields.get("input"):
+            text += "\n\n" + text_of(fields["input"])
+        messages = [*earlier_turns(fields), {"role": "user", "content": text}]
+    system = fields.get("system") or (column == "input" and fields.get("instructions"))
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": text_of(system)})
+    return messages
 
 
-def conversation_of(record: Any, where: str, columns: ColumnSettings) -> Conversation:
+def earlier_turns(fields: Fields) -> list[Message]:
+    """Alpaca's `history`: pairs of a question and its answer."""
+    pairs = decoded(fields.get("history"))
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        return []
+    roles = "user", "assistant"
+    return [{"role": roles[n], "content": text_of(pair[n])} for pair in pairs for n in (0, 1)]
+
+
+def conversation_of(
+    record: Any, where: str, columns: ColumnSettings, group_by: str | None = None
+) -> Conversation:
+    if is_too_deep(record):
+        raise Refused(TOO_DEEP)
     if isinstance(record, str | list):
         record = {columns.prompt_column or "prompt": record}
     outer = columns_of(record)
-    nested = (outer[key] for key in ("request", "body") if isinstance(outer.get(key), dict))
-    fields = outer | columns_of(next(nested, {}))
+    request = request_in(outer)
+    fields = outer | request
+    answer = fields.get(
+        find(fields, columns.answer_column, (*ANSWER_COLUMNS, "response_body")) or ""
+    )
+    answer = decoded(answer) if request and is_response(decoded(answer)) else answer
+    is_request = bool(request) or is_response(answer)
     column = find(fields, columns.prompt_column, PROMPT_COLUMNS)
     if column is None:
         raise NoPrompt("it has no prompt")
+    # In a dataset, a column of errors may be the subject of its prompts.
+    if is_request or "status_code" in outer or column == "messages":
+        check_succeeded(outer)
+    if str(fields.get("url", fields.get("path"))).endswith(("/embeddings", "/moderations")):
+        raise Refused("it asks for no text")
 
-    prompt = fields[column]
-    if column in PROMPT_COLUMNS[:4] and isinstance(prompt, str):
-        with suppress(ValueError):  # a table holds a list as JSON text
-            prompt = json.loads(prompt)
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-        messages = [message_of(message) for message in prompt]
-    else:
-        # Later turns follow answers that the file does not hold.
-        text = text_of(prompt[0] if isinstance(prompt, list) and prompt else prompt)
-        if column == "instruction" and fields.get("input"):
-            text += "\n\n" + text_of(fields["input"])
-        messages = [{"role": "user", "content": text}]
-    if fields.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": text_of(fields["system"])})
+    messages, cut = prompt_of(fields, column), False
     opening = next((m["content"] for m in messages if m["role"] == "user"), "")
     if not opening.strip():
         raise Refused("its prompt is empty")
-
-    answer, cut = fields.get(find(fields, columns.answer_column, ANSWER_COLUMNS) or "", ""), False
-    if messages[-1]["role"] != "assistant" and answer not in ("", []):
-        if isinstance(answer, dict):
-            message, cut = logged_answer(columns_of(answer))
-        elif isinstance(answer, list) and isinstance(answer[0], dict):
-            message = message_of(answer[0])
-        else:
-            message = {"role": "assistant", "content": text_of(answer)}
-        messages.append(message)
-    tools = fields.get("tools")
-    # Logs repeat a session's history in each request, so its opening identifies the session.
+    if answer not in (None, "", []) and (is_request or messages[-1]["role"] != "assistant"):
+        message, was_cut = logged_answer(answer)
+        if messages[-1]["role"] != "assistant":
+            messages, cut = [*messages, message], was_cut
+    # Logs repeat a session's history in each request, so its opening can stand for its name.
+    session = next(filter(None, (value_at(fields, key) for key in SESSION_COLUMNS)), opening)
+    variables = decoded(fields.get("chat_template_kwargs"))
     return Conversation(
-        messages, where, digest(opening), tools if isinstance(tools, list) and tools else None, cut
+        messages,
+        where,
+        digest(session),
+        tools_of(fields),
+        cut,
+        variables if isinstance(variables, dict) and variables else None,
+        is_request,
+        group_by and value_at(fields, group_by),
     )
+
+
+def is_response(value: Any) -> bool:
+    """Whether this came from a server, as against an answer that happens to be JSON."""
+    first = value[0] if isinstance(value, list) and value else value
+    marks = {"choices", "error", "status_code", "object"}
+    return isinstance(first, dict) and not marks.isdisjoint(columns_of(first))

@@ -1,6 +1,7 @@
 """Examples to token ids, with the logged answer or with room for a new one."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,14 +10,19 @@ from blockdraft.data.example import Example
 from blockdraft.data.shards import Sample
 from blockdraft.files import digest
 from blockdraft.inference.loop import Request
-from blockdraft.model.chat import Chat, Refused
+from blockdraft.model.chat import CHARACTERS_PER_TOKEN, Chat, Refused, TooLong
+
+SHORTEST_ANSWER = 2  # tokens; no draft guesses the first
 
 
 def encode_prompt(example: Example, chat: Chat, max_length: int) -> Sample:
-    ids = chat.prompt_ids(example.history, example.conversation.tools)
-    if len(ids) >= max_length:
-        raise Refused(f"its prompt leaves no room within --max-length {max_length}")
-    return Sample(torch.tensor(ids), len(ids))
+    """The history is never shortened, since the target would then answer another request."""
+    own = example.conversation
+    with suppress(TooLong):
+        ids = chat.for_request(own.variables).prompt_ids(example.history, own.tools, max_length)
+        if len(ids) + SHORTEST_ANSWER <= max_length:
+            return Sample(torch.tensor(ids), len(ids))
+    raise TooLong(f"its prompt leaves no room within --max-length {max_length}")
 
 
 def encode_logged(
@@ -26,7 +32,11 @@ def encode_logged(
     sample = encode_prompt(example, chat, max_length)
     if example.answer is None:
         return sample
-    answer = chat.answer_ids(example.history, example.conversation.tools, example.answer, stop_ids)
+    own, most = example.conversation, CHARACTERS_PER_TOKEN * max_length
+    logged = {k: v[:most] if isinstance(v, str) else v for k, v in example.answer.items()}
+    answer = chat.for_request(own.variables).answer_ids(
+        example.history, own.tools, logged, stop_ids
+    )
     if example.cut and answer and answer[-1] in stop_ids:
         answer.pop()
     if not answer:

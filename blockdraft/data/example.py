@@ -9,6 +9,7 @@ from blockdraft.files import digest
 from blockdraft.model.chat import Message
 
 NAMED_PER_REASON = 5
+MOST_REASONS = 20
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Conversation:
     group: str  # conversations of one group stay on one side of the validation split
     tools: list[Any] | None = None
     cut: bool = False  # the log says that its last answer hit a token limit
+    variables: dict[str, Any] | None = None  # the request's own, for the chat template
+    is_request: bool = False  # a server was asked for its last turn alone
+    label: str | None = None  # its value of --group-by
 
     def examples(self) -> list["Example"]:
         """One example for each assistant turn, and one for a last turn that awaits an answer."""
@@ -50,7 +54,9 @@ class Example:
 
     def key(self, with_answer: bool) -> str:
         """Equal for duplicates."""
-        return digest(self.history, self.conversation.tools, self.answer if with_answer else None)
+        own = [variables] if (variables := self.conversation.variables) else []
+        answer = self.answer if with_answer else None
+        return digest(self.history, self.conversation.tools, answer, *own)
 
 
 @dataclass
@@ -59,9 +65,17 @@ class Skips:
 
     counts: Counter[str] = field(default_factory=Counter)
     first: str = ""
+    records: int = 0  # that were read and not skipped; a source file is one
+    quiet: bool = False
+
+    def summary(self, outcome: str) -> str:
+        read = f"Read {self.records:,} record{'s' * (self.records != 1)}: {outcome}"
+        reasons = self.counts.most_common(MOST_REASONS)
+        return read + "".join(f"; skipped {count:,} as {why}" for why, count in reasons) + "."
 
     def add(self, where: str, reason: str) -> None:
         self.counts[reason] += 1
         self.first = self.first or f"{where}: {reason}"
-        if self.counts[reason] <= NAMED_PER_REASON and len(self.counts) <= 4 * NAMED_PER_REASON:
+        is_few = self.counts[reason] <= NAMED_PER_REASON and len(self.counts) <= MOST_REASONS
+        if is_few and not self.quiet:
             note(f"Warning: skipped {where}: {reason}.")

@@ -1,22 +1,18 @@
 """Show a conversation as it was read, and which of its tokens would train."""
 
-import sys
-
 from blockdraft.data.encoding import encode_logged
 from blockdraft.data.example import Conversation
 from blockdraft.model.chat import Chat, Refused
 
 
-def preview(conversation: Conversation, chat: Chat | None, max_length: int | None) -> str:
+def preview(conversation: Conversation, chat: Chat | None, max_length: int) -> str:
     parts = [f"== {conversation.where}"]
     if chat is None:
         parts += [f"-- {m['role']}\n{m['content']}" for m in conversation.messages]
         return "\n".join(parts)
     for example in conversation.examples():
         try:
-            sample = encode_logged(
-                example, chat, max_length or sys.maxsize, {chat.tokenizer.eos_token_id}
-            )
+            sample = encode_logged(example, chat, max_length, {chat.tokenizer.eos_token_id})
         except Refused as error:
             parts.append(f"-- skipped: {error}")
             continue

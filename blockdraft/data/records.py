@@ -1,19 +1,29 @@
 """Files and hub datasets to raw records, each with its place."""
 
-import codecs
 import csv
-import gzip
 import json
+import re
+import shutil
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from blockdraft.data.example import Skips
+from blockdraft.data.text_files import (
+    MAX_DEPTH,
+    MAX_RECORD,
+    json_values,
+    lines,
+    open_bytes,
+    open_text,
+)
 from blockdraft.errors import InputError, first_line
 
 Record = tuple[str, Any]
@@ -22,64 +32,51 @@ IsHeader = Callable[[list[str]], bool]
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow")
-MAX_LINE = 2**26
 ROWS_AT_ONCE = 1024
 HEADER_ROWS = 20  # a title may stand above a table's header
+OPENING = 2**22  # characters that decide between JSON Lines and one document
+TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels"
 
 
 def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def open_text(path: Path) -> IO[str]:
-    """UTF-8, or the encoding that a byte-order mark names, gzipped or not."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rb") as file:
-        utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return opener(path, "rt", encoding="utf-16" if utf16 else "utf-8-sig")
-
-
-def lines(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
-        number = 0
-        while line := file.readline(MAX_LINE):
-            number += 1
-            if len(line) == MAX_LINE and not line.endswith("\n"):
-                raise InputError(
-                    f"{path} line {number} is over {MAX_LINE:,} characters. "
-                    "Put one record on each line."
-                )
-            yield line
+def spans_lines(path: Path) -> bool:
+    """Whether the file is an array or indented objects, and not JSON Lines."""
+    with open_text(path, "surrogateescape") as file:
+        first, _, rest = file.read(OPENING).lstrip().partition("\n")
+    if first.startswith("{"):
+        is_open = first.rstrip().endswith(("{", "[", ","))
+        return is_open and (first.strip() == "{" or not rest.startswith("{"))
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(first), list) and not rest.strip()
+    return first.startswith("[")
 
 
 def json_records(path: Path, skips: Skips) -> Iterator[Record]:
     """JSON Lines, or one JSON document, whatever the file is called."""
-    opening = next((line.strip() for line in lines(path) if line.strip()), "")
-    if opening.startswith("[") or opening == "{":
-        try:
-            document = json.loads("".join(lines(path)))
-        except json.JSONDecodeError as error:
-            if error.msg != "Extra data" or opening in ("[", "{"):
-                raise InputError(
-                    f"{path} line {error.lineno} is not valid JSON ({error.msg}). "
-                    "Save one array of records, or one record on each line."
-                ) from error
-        else:
-            for number, record in enumerate(document if opening != "{" else [document], 1):
-                yield f"{path} record {number}", record
-            return
-    for number, line in enumerate(lines(path), 1):
+    if spans_lines(path):
+        for number, (line, record) in enumerate(json_values(path), 1):
+            yield f"{path} line {line} (record {number})", record
+        return
+    for number, text in enumerate(lines(path), 1):
         # Files that were joined end to end carry a byte-order mark in the middle.
-        if line := line.strip().removeprefix("\ufeff"):
+        if text := text.strip().removeprefix("\ufeff"):
+            where = f"{path} line {number}"
             try:
-                yield f"{path} line {number}", json.loads(line)
-            except (ValueError, RecursionError):
-                skips.add(f"{path} line {number}", "it is not valid JSON")
+                record = json.loads(text)
+            except RecursionError:
+                skips.add(where, TOO_DEEP)
+            except ValueError:
+                skips.add(where, "it is not valid JSON")
+            else:
+                yield where, record
 
 
 def table_records(path: Path, is_header: IsHeader, skips: Skips) -> Iterator[Record]:
     """The header is the first row that names a prompt column, under any usual delimiter."""
-    csv.field_size_limit(MAX_LINE)
+    csv.field_size_limit(MAX_RECORD)
     top = list(islice(lines(path), HEADER_ROWS))
     headers = (
         (row, delimiter)
@@ -110,21 +107,49 @@ def table_records(path: Path, is_header: IsHeader, skips: Skips) -> Iterator[Rec
             yield where, dict(zip(header, chain(row, [""] * len(header)), strict=False))
 
 
-def arrow_records(path: Path) -> Iterator[Record]:
-    if suffix(path) == ".parquet":
-        batches = pq.ParquetFile(path).iter_batches(ROWS_AT_ONCE)
+def as_json(value: Any) -> Any:
+    """A typed cell as JSON holds it. A table gives every object the keys of all, as nulls."""
+    if isinstance(value, dict):
+        return {str(key): as_json(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list | tuple):
+        return [as_json(each) for each in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def batches_in(path: Path, kind: str) -> Iterator[pa.RecordBatch]:
+    if path.suffix.lower() == ".gz":  # both formats are read from their end
+        with tempfile.NamedTemporaryFile() as unpacked, open_bytes(path) as packed:
+            shutil.copyfileobj(packed, unpacked)
+            unpacked.flush()
+            yield from batches_in(Path(unpacked.name), kind)
+    elif kind == ".parquet":
+        yield from pq.ParquetFile(path).iter_batches(ROWS_AT_ONCE)
     else:
         content = pa.memory_map(str(path))
         is_file = content.read(6) == b"ARROW1"
         content.seek(0)
-        batches = (
-            pa.ipc.open_file(content).read_all().to_batches()
-            if is_file
-            else pa.ipc.open_stream(content)
-        )
+        if is_file:
+            yield from pa.ipc.open_file(content).read_all().to_batches()
+        else:
+            yield from pa.ipc.open_stream(content)
+
+
+def arrow_records(path: Path) -> Iterator[Record]:
+    batches = batches_in(path, suffix(path))
     pieces = (b.slice(i, ROWS_AT_ONCE) for b in batches for i in range(0, len(b), ROWS_AT_ONCE))
-    for number, record in enumerate(chain.from_iterable(p.to_pylist() for p in pieces), 1):
-        yield f"{path} row {number}", record
+    rows = chain.from_iterable(piece.to_pylist(maps_as_pydicts="lossy") for piece in pieces)
+    try:
+        for number, record in enumerate(rows, 1):
+            yield f"{path} row {number}", as_json(record)
+    except (ValueError, OverflowError) as error:  # a cell that its type cannot hold
+        raise OSError(first_line(error)) from error
+
+
+def is_json_text(path: Path) -> bool:
+    with open_text(path, "surrogateescape") as file:
+        return re.match(r'\s*(\[\s*)?\{\s*"', file.read(OPENING)) is not None
 
 
 def file_records(path: Path, is_header: IsHeader, skips: Skips) -> Iterator[Record]:
@@ -134,7 +159,7 @@ def file_records(path: Path, is_header: IsHeader, skips: Skips) -> Iterator[Reco
             yield from table_records(path, is_header, skips)
         elif kind in (".parquet", ".arrow"):
             yield from arrow_records(path)
-        elif kind == ".txt" and not next(lines(path), "").startswith("{"):
+        elif kind == ".txt" and not is_json_text(path):
             for number, line in enumerate(lines(path), 1):
                 if line.strip():
                     yield f"{path} line {number}", {"prompt": line.rstrip()}
@@ -160,4 +185,4 @@ def hub_records(source: str) -> Iterator[Record]:
             f"{first_line(error)}. Check the path, or write NAME:CONFIG:SPLIT."
         ) from error
     for number, record in enumerate(rows, 1):
-        yield f"{source} row {number}", record
+        yield f"{source} row {number}", as_json(record)

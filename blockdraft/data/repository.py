@@ -1,29 +1,18 @@
 """Turn source files into the coding requests that their owners would make."""
 
 import ast
-import os
 import random
 import re
 import textwrap
-import tokenize
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from blockdraft.data.code_files import LANGUAGES, read_code
 from blockdraft.data.example import Conversation, Skips
-from blockdraft.data.records import open_text
 from blockdraft.files import digest
+from blockdraft.model.chat import Refused
 
-LANGUAGES = {
-    **{".py": "Python", ".js": "JavaScript", ".jsx": "JavaScript", ".ts": "TypeScript"},
-    **{".tsx": "TypeScript", ".c": "C", ".h": "C", ".cc": "C++", ".cpp": "C++", ".hpp": "C++"},
-    **{".cu": "CUDA", ".cs": "C#", ".go": "Go", ".java": "Java", ".kt": "Kotlin", ".rs": "Rust"},
-    **{".rb": "Ruby", ".php": "PHP", ".swift": "Swift", ".scala": "Scala", ".lua": "Lua"},
-    **{".sh": "Bash", ".sql": "SQL"},
-}
-NOT_OWN_CODE = {"__pycache__", "node_modules", "site-packages", "third_party", "vendor"}
-GENERATED_FOLDER_MARKS = ("pyvenv.cfg", "data/shard-*.arrow")  # environments and our runs
-MAX_FILE_BYTES = 2**20
 EXCERPT = 400  # characters; a long prompt costs as much as an answer, and teaches nothing
 MAX_EXCERPTS = 8
 
@@ -48,30 +37,6 @@ CODE_REQUESTS = (
 # with short prompts and long answers, they yield half as many tokens again for the same compute.
 REQUESTS = 4 * INSTRUCTIONS + CODE_REQUESTS
 RAW_REQUESTS = ("{stub}\n", "{start}\n")
-
-
-def walk(folder: Path, skipped: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """Files in a fixed order, without hidden ones, links, environments or vendored code."""
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith(".")
-            and name not in NOT_OWN_CODE | skipped
-            and not any(any(Path(parent, name).glob(mark)) for mark in GENERATED_FOLDER_MARKS)
-        )
-        for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
-            if path.is_file() and not path.is_symlink():
-                yield path
-
-
-def read_code(path: Path) -> str:
-    try:
-        with open_text(path) as file:
-            return file.read()
-    except UnicodeError:
-        with tokenize.open(path) as file:  # Python files may declare their own encoding
-            return file.read()
 
 
 def functions(node: ast.Module | ast.ClassDef) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef]:
@@ -117,7 +82,10 @@ def function_requests(code: str, raw: bool) -> Iterator[tuple[int, str]]:
             return  # written for another Python; its excerpts still serve
     lines = code.split("\n")
     for node in functions(tree):
-        fields = fields_of(node, lines)
+        try:
+            fields = fields_of(node, lines)
+        except (RecursionError, ValueError):  # a default value that cannot be written out again
+            continue
         usable = [
             request
             for request in (RAW_REQUESTS if raw else REQUESTS)
@@ -134,23 +102,20 @@ def excerpt_requests(code: str, language: str, raw: bool, count: int) -> Iterato
     for start in starts[:: max(1, len(starts) // count)][:count]:
         excerpt = code[start : start + EXCERPT].rpartition("\n")[0] or code[start:][:EXCERPT]
         if excerpt.strip():
-            request = f"Continue this {language} file:\n```{language.lower()}\n{excerpt}\n```"
+            tag = "" if language == "source" else language.lower()
+            request = f"Continue this {language} file:\n```{tag}\n{excerpt}\n```"
             yield code.count("\n", 0, start) + 1, f"{excerpt}\n" if raw else request
 
 
 def code_conversations(path: Path, raw: bool, skips: Skips) -> Iterator[Conversation]:
     """With `raw`, for a target without a chat template, every request is code to continue."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        skips.add(str(path), f"it is over {MAX_FILE_BYTES:,} bytes")
-        return
     try:
         code = read_code(path)
-    except (OSError, UnicodeError, SyntaxError):
-        code = "\0"
-    if "\0" in code:
-        skips.add(str(path), "it is not readable text")
+    except Refused as error:
+        skips.add(str(path), str(error))
         return
-    language = LANGUAGES[path.suffix.lower()]
+    skips.records += 1
+    language = LANGUAGES.get(path.suffix.lower(), "source")
     requests = list(function_requests(code, raw)) if language == "Python" else []
     requests += excerpt_requests(code, language, raw, 1 if requests else MAX_EXCERPTS)
     group = digest(code)

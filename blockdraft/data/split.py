@@ -4,12 +4,12 @@ The examples wait in a temporary SQLite file, so memory does not grow with the d
 """
 
 import hashlib
-import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from heapq import merge
 
 from blockdraft.data.example import Conversation, Example
+from blockdraft.data.turns import Turns
 from blockdraft.errors import InputError
 from blockdraft.files import digest
 
@@ -17,7 +17,6 @@ HOLD_OUT_EVERY = 20
 MOST_HELD_OUT = 1000
 
 TABLES = """
-    CREATE TABLE conversations (body TEXT);
     CREATE TABLE examples (key TEXT PRIMARY KEY, family TEXT, conversation, turn) WITHOUT ROWID;
     CREATE TABLE places (place INTEGER PRIMARY KEY, conversation, turn, held_out);
 """
@@ -28,10 +27,7 @@ ADD_EXAMPLE = """
     WHERE :family < family
 """
 GROUP_SIZES = "SELECT family, COUNT(*) FROM examples GROUP BY family ORDER BY family"
-SLICE = """
-    SELECT body, turn, held_out FROM places JOIN conversations ON conversations.rowid = conversation
-    WHERE place >= ? ORDER BY place LIMIT ?
-"""
+SLICE = "SELECT conversation, turn, held_out FROM places WHERE place >= ? ORDER BY place LIMIT ?"
 
 
 class Split:
@@ -41,41 +37,36 @@ class Split:
         self.store = sqlite3.connect("")
         try:
             self.store.executescript(TABLES)
-            usable, self.unanswered = self._add(conversations, keep_answers, seed)
+            self.turns = Turns(self.store, conversations, keep_answers)
+            self._add(keep_answers, seed)
             (self.size,) = self.store.execute("SELECT COUNT(*) FROM examples").fetchone()
             if not self.size:
                 raise InputError(
                     "The data has no answers to keep. Name their column with --answer-column, "
                     "or use --answers regenerate."
                 )
-            self.duplicates = usable - self.size
+            self.duplicates, self.unanswered = self.turns.count - self.size, self.turns.unanswered
             self.digest = self._order(self._held_out_groups())  # changes exactly when the data does
         except sqlite3.OperationalError as error:
             raise OSError(f"Cannot sort the prompts in the folder TMPDIR: {error}") from error
 
+    def summary(self) -> str:
+        left_out = {"duplicates": self.duplicates, "with no answer": self.unanswered}
+        skipped = (f"; skipped {count:,} {why}" for why, count in left_out.items() if count)
+        return f"{self.size:,} prompts{''.join(skipped)}"
+
     def take(self, start: int, count: int) -> list[tuple[Example, bool]]:
         """Examples, each with whether it is held out."""
         return [
-            (Example(Conversation(**json.loads(body)), turn), bool(held_out))
-            for body, turn, held_out in self.store.execute(SLICE, (start, count))
+            (Example(self.turns.conversation(row), turn), bool(held_out))
+            for row, turn, held_out in self.store.execute(SLICE, (start, count))
         ]
 
-    def _add(
-        self, conversations: Iterable[Conversation], keep_answers: bool, seed: int
-    ) -> tuple[int, int]:
-        usable = unanswered = 0
-        for each in conversations:
-            body = json.dumps(vars(each))
-            row = self.store.execute("INSERT INTO conversations VALUES (?)", [body]).lastrowid
-            for example in each.examples():
-                if keep_answers and not example.answer:
-                    unanswered += 1
-                    continue
-                usable += 1
-                key, family = digest(seed, example.key(keep_answers)), digest(seed, each.group)
-                values = {"key": key, "family": family, "conversation": row, "turn": example.turn}
-                self.store.execute(ADD_EXAMPLE, values)
-        return usable, unanswered
+    def _add(self, keep_answers: bool, seed: int) -> None:
+        for row, example in self.turns:
+            key = digest(seed, example.key(keep_answers))
+            values = {"key": key, "family": digest(seed, example.conversation.group)}
+            self.store.execute(ADD_EXAMPLE, values | {"conversation": row, "turn": example.turn})
 
     def _held_out_groups(self) -> set[str]:
         """Groups that make up about one part in HOLD_OUT_EVERY, and never all of them."""

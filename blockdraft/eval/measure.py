@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch
-
 from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.console import progress
 from blockdraft.eval.acceptance import acceptance, loops, ratio
+from blockdraft.eval.intervals import interval
+from blockdraft.eval.ties import first_difference
 from blockdraft.inference.loop import SPECULATIVE_BATCH, Answer, Decoder, Request
-from blockdraft.model.target import Target
-from blockdraft.model.trace import traces
 
 TIMED_SHARE = 0.5  # of a budget
 
@@ -22,6 +20,11 @@ TIMED_SHARE = 0.5  # of a budget
 class Timing:
     answer: Answer
     seconds: float
+
+
+class Measured(NamedTuple):
+    figures: dict[str, Any]
+    answers: list[Answer]  # of the chain; those of this rank at least
 
 
 class Round(NamedTuple):
@@ -41,16 +44,10 @@ def speed(timings: Sequence[Timing]) -> float | None:
     return ratio(sum(len(t.answer.tokens) for t in timings), sum(t.seconds for t in timings))
 
 
-def first_difference(target: Target, ours: Answer, plain: Answer) -> dict[str, Any] | None:
-    """Where two answers part, with the gap between the top two logits: near 0 in a near tie."""
-    pairs = enumerate(zip(ours.tokens, plain.tokens, strict=False))
-    position = next((index for index, (one, other) in pairs if one != other), None)
-    if position is None:
-        return None
-    ids = torch.tensor(plain.request.prompt + plain.tokens[:position])
-    (trace,) = traces(target, [(ids, torch.tensor([len(ids) - 1]))], ())
-    best, second = trace.top_logits[0, :2].tolist()
-    return {"position": position, "logit_gap": best - second}
+def speedup_interval(pairs: Sequence[tuple[Timing, Timing]]) -> list[float] | None:
+    tokens = [[len(pair[side].answer.tokens) for pair in pairs] for side in (0, 1)]
+    seconds = [[pair[side].seconds for pair in pairs] for side in (0, 1)]
+    return interval([tokens[0], seconds[1]], [seconds[0], tokens[1]])
 
 
 def figures(
@@ -63,6 +60,18 @@ def figures(
         "tokens_per_second": ours,
         "plain_tokens_per_second": plain,
         "speedup": ours and plain and ours / plain,
+        "speedup_interval": speedup_interval(pairs),
+    }
+
+
+def with_and_without_loops(
+    answers: Sequence[Answer], pairs: Sequence[tuple[Timing, Timing]], block_size: int
+) -> dict[str, Any]:
+    clean = [answer for answer in answers if not loops(answer.tokens)]
+    clean_pairs = [pair for pair in pairs if not loops(pair[0].answer.tokens)]
+    return figures(answers, pairs, block_size) | {
+        "looping_answers": len(answers) - len(clean),
+        "without_loops": figures(clean, clean_pairs, block_size),
     }
 
 
@@ -117,6 +126,7 @@ def decode_share(
         for answer in decoder.decode(rest, SPECULATIVE_BATCH):
             answers.append(answer)
             report()
+    answers[len(rounds) :] = sorted(answers[len(rounds) :], key=lambda answer: answer.index)
     return answers, rounds
 
 
@@ -124,17 +134,13 @@ def summary(
     decoder: Decoder, answers: list[Answer], pairs: list[tuple[Timing, Timing]], slots: int
 ) -> dict[str, Any]:
     """The figures of all ranks together, from each one's answers and timings beside plain ones."""
-    differences = []
+    differences, sampling = [], decoder.rule.sampling
     with decoder.target.in_step():
         for index, (ours, plain) in enumerate(() if decoder.rule.draws_chain else pairs):
-            if found := first_difference(decoder.target, ours.answer, plain.answer):
+            if found := first_difference(decoder.target, sampling, ours.answer, plain.answer):
                 differences.append({"prompt": 1 + ranks.rank() + index * ranks.count(), **found})
     answers, pairs, differences = map(joined, (answers, pairs, differences))
-    clean = [answer for answer in answers if not loops(answer.tokens)]
-    clean_pairs = [pair for pair in pairs if not loops(pair[0].answer.tokens)]
-    result = figures(answers, pairs, slots)
-    result["looping_answers"] = len(answers) - len(clean)
-    result["without_loops"] = figures(clean, clean_pairs, slots)
+    result = with_and_without_loops(answers, pairs, slots)
     if not decoder.rule.draws_chain:
         result["differences"] = sorted(differences, key=lambda found: found["prompt"])
     return result
@@ -147,15 +153,15 @@ def measure(
     requests: Sequence[Request],
     most_timed: int | None,
     budget: Budget,
-) -> dict[str, Any]:
+) -> Measured:
     """Speeds are those of one device. The tuned loop answers only the timed prompts."""
     with decoder.target.in_step():
         answers, rounds = decode_share(name, decoder, tuned, requests, most_timed, budget)
     result = summary(decoder, answers, [(r.chain, r.plain) for r in rounds], decoder.block_size)
-    if tuned is decoder:
-        return result
-    answers, pairs = [r.tuned.answer for r in rounds], [(r.tuned, r.plain) for r in rounds]
-    return result | {"tuned": summary(tuned, answers, pairs, decoder.block_size)}
+    if tuned is not decoder:
+        fast, pairs = [r.tuned.answer for r in rounds], [(r.tuned, r.plain) for r in rounds]
+        result["tuned"] = summary(tuned, fast, pairs, decoder.block_size)
+    return Measured(result, answers)
 
 
 def batched_speed(decoder: Decoder, requests: Sequence[Request], rows: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Greedy acceptance from answers that are already there, with no decoding."""
+"""The passes of greedy decoding, replayed from the guesses that each anchor would keep."""
 
 from collections.abc import Iterable
 
@@ -52,25 +52,27 @@ def replay(kept: list[int]) -> list[int]:
     return produced
 
 
+def whole_passes(kept: list[int]) -> list[int]:
+    """The same over all anchors of an answer, whose last pass adds no token past its end."""
+    produced = replay(kept)
+    return produced and [*produced[:-1], len(kept) - sum(produced[:-1])]
+
+
 @torch.no_grad()
-def replayed_passes(draft: Draft, features: Features, sample: Sample, sampled: bool) -> list[int]:
-    """Guesses must equal a `sampled` answer's own tokens, or else the target's likeliest."""
+def replayed_passes(draft: Draft, features: Features, sample: Sample) -> list[int]:
+    """Guesses must equal the target's likeliest tokens, which may come from the cache."""
     anchors, target = torch.arange(sample.start, len(sample.ids) - 1), features.target
     if not len(anchors):
         return []
-    item = Anchored(sample, anchors)
-    batch = collate([item], features, draft.config.block_size)
-    if sampled:
-        following = sample.ids[item.slots(draft.config.block_size)[0] + 1]
-        batch = batch._replace(top_ids=following[None, ..., None].to(target.device))
+    batch = collate([Anchored(sample, anchors)], features, draft.config.block_size)
     states = block_states(draft, target, batch, batch.features.to(target.dtype))
-    return replay(kept_guesses(draft, target, batch, states)[0].tolist())
+    return whole_passes(kept_guesses(draft, target, batch, states)[0].tolist())
 
 
 def replayed_length(draft: Draft, features: Features, samples: Iterable[Sample]) -> float:
     """The acceptance length over whole answers, without those that loop."""
     clean = (sample for sample in samples if not loops(sample.ids[sample.start :].tolist()))
-    produced = [n for sample in clean for n in replayed_passes(draft, features, sample, False)]
+    produced = [n for sample in clean for n in replayed_passes(draft, features, sample)]
     if not produced:
         raise InputError("No answer is left to replay. Prepare more prompts.")
     return sum(produced) / len(produced)

@@ -112,7 +112,7 @@ class Pair:
         if not isinstance(prompt, list | tuple) or not prompt:
             raise Refused("it must be text, a list of messages or a list of token ids")
         if all(isinstance(item, dict) and "role" in item for item in prompt):
-            ids = self.chat.prompt_ids(list(prompt))
+            ids = self.chat.prompt_ids(list(prompt), limit=limit)
         elif all(isinstance(item, Integral) and 0 <= int(item) < vocabulary for item in prompt):
             ids = [int(item) for item in prompt]
         else:

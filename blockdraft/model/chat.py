@@ -1,7 +1,11 @@
 """Text to token ids, exactly as a server would make them."""
 
+import json
+import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,7 @@ Message = dict[str, Any]
 
 RAW = "none"
 MARKER = "\x00answer\x00"
+CHARACTERS_PER_TOKEN = 64  # far above any real text's mean, so longer text needs no tokenizing
 
 
 def read_template(option: str | None) -> str | None:
@@ -33,6 +38,28 @@ class Refused(InputError):
     """One conversation cannot be used. Others may."""
 
 
+class TooLong(Refused):
+    """A prompt leaves no room for an answer."""
+
+
+def for_template(message: Message, knows_developer: bool) -> Message:
+    """Templates differ in their names for reasoning, and few know the developer role."""
+    if reasoning := message.get("reasoning_content"):
+        message = {"reasoning": reasoning, "thinking": reasoning, **message}
+    is_unknown = message["role"] == "developer" and not knows_developer
+    return message | {"role": "system"} if is_unknown else message
+
+
+def with_text_arguments(message: Message) -> Message:
+    def as_text(call: Any) -> Any:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": [as_text(call) for call in calls]} if calls else message
+
+
 @dataclass(frozen=True)
 class Chat:
     tokenizer: Any
@@ -43,12 +70,21 @@ class Chat:
     def is_raw(self) -> bool:
         return self.template == RAW or not (self.template or self.tokenizer.chat_template)
 
-    def prompt_ids(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
-        """The ids that a server would see before it answers."""
+    def for_request(self, variables: dict[str, Any] | None) -> "Chat":
+        """A request's own variables override ours, as they do a server's."""
+        return replace(self, variables=(self.variables or {}) | variables) if variables else self
+
+    def prompt_ids(
+        self, messages: list[Message], tools: list[Any] | None = None, limit: float = math.inf
+    ) -> list[int]:
+        """The ids that a server would see before it answers. Text far over `limit` is refused."""
         if self.is_raw:
-            ids = self.encode("\n\n".join(m["content"] for m in messages), special=True)
+            text = "\n\n".join(m["content"] for m in messages)
         else:
-            ids = self.encode(self._render(messages, tools, generate=True))
+            text = self._render(messages, tools, generate=True)
+        if len(text) > CHARACTERS_PER_TOKEN * limit:
+            raise TooLong(f"shorten its {len(text):,} characters to under {limit:,} tokens")
+        ids = self.encode(text, special=self.is_raw)
         if not ids:
             raise Refused("the prompt is empty")
         return ids
@@ -65,10 +101,17 @@ class Chat:
             end = self.tokenizer.eos_token_id
             return self.encode(answer["content"]) + ([end] if end in stop_ids else [])
         whole = self._render([*messages, answer], tools)
+        if "tool_calls" in answer:
+            silent = {key: value for key, value in answer.items() if key != "tool_calls"}
+            if whole == self._render([*messages, silent], tools):
+                raise Refused("the chat template leaves out its tool calls")
         # What a template puts before any answer, such as an empty thinking block, is filler.
         marked = self._render([*messages, {"role": "assistant", "content": MARKER}], tools)
-        filler, _, closing = marked.partition(MARKER)
-        for start in (filler, self._render(messages, tools, generate=True)):
+        filler, found, closing = marked.partition(MARKER)
+        starts = [filler, self._render(messages, tools, generate=True)]
+        if found:  # some templates move the system turn or the tools once an answer follows
+            starts.append(commonprefix([whole, filler]))  # noqa: RUF071, as these are no paths
+        for start in starts:
             if whole.startswith(start):
                 text = whole.removeprefix(start)
                 ids = self.encode(text)
@@ -89,19 +132,27 @@ class Chat:
     def _render(
         self, messages: list[Message], tools: list[Any] | None, generate: bool = False
     ) -> str:
+        knows_developer = "developer" in str(self.template or self.tokenizer.chat_template)
+        messages = [for_template(message, knows_developer) for message in messages]
+        render = partial(
+            self.tokenizer.apply_chat_template,
+            tools=tools,
+            chat_template=self.template,
+            add_generation_prompt=generate,
+            tokenize=False,
+        )
+        variables = self.variables or {}
+        if taken := sorted(set(variables) & set(render.keywords)):
+            raise Refused(f"the chat template refuses it ({taken[0]} is not a variable)")
         try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                chat_template=self.template,
-                add_generation_prompt=generate,
-                tokenize=False,
-                **(self.variables or {}),
-            )
+            try:
+                return render(messages, **variables)
+            except TypeError:  # older templates join a call's arguments as text
+                return render([with_text_arguments(each) for each in messages], **variables)
         except TemplateSyntaxError as error:
             raise InputError(
                 f"Line {error.lineno} of the chat template is broken: {first_line(error)}. "
                 "Fix it, or name another with --chat-template."
             ) from error
-        except (TemplateError, TypeError, ValueError) as error:
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise Refused(f"the chat template refuses it ({first_line(error)})") from error

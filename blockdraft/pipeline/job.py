@@ -22,7 +22,7 @@ from blockdraft.errors import InputError
 from blockdraft.files import check_version, read_json, write_json
 from blockdraft.model.loading import default_device, load_target
 from blockdraft.model.target import Target
-from blockdraft.pipeline.estimate import Estimate
+from blockdraft.pipeline.memory import Estimate
 from blockdraft.train.launch import Launch
 
 VERSION = 1

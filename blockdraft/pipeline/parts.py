@@ -61,7 +61,9 @@ def plan_parts(
         refuse_changes(before, dict.fromkeys(before, len(parts)), job.folder / "checkpoints")
     later = [part.sources[0] for part in parts if part.sources][1:]
     ranks.on_main(
-        lambda: all(next(read_source(each, stage.columns, False, Skips())) for each in later)
+        lambda: all(
+            next(read_source(each, stage.columns, False, Skips(quiet=True))) for each in later
+        )
     )
     if ready := [str(part.folder) for part in parts if not part.sources]:
         Domains.open(ready).check_answered_by(job.target(stage.target))

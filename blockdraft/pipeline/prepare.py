@@ -7,6 +7,7 @@ from functools import partial
 
 from blockdraft import ranks
 from blockdraft.config import (
+    DEFAULT_LENGTH,
     ColumnSettings,
     DraftSettings,
     FeatureSettings,
@@ -37,7 +38,7 @@ from blockdraft.pipeline.job import Job, describe
 from blockdraft.pipeline.start import Start
 
 NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0}  # a manifest holds only other values
-MAX_LENGTH = 4096
+READERS = 2  # rises when the same sources may give other prompts
 
 
 def recognize(name: str) -> tuple[Identity, frozenset[int]]:
@@ -73,7 +74,7 @@ class PrepareStage:
         if self.start:
             taps = self.start.shape(self.target, self.draft, job.on_gpu).target_layer_ids
         stored = Manifest.agreed_if_any(folder)
-        usual = {"max_length": MAX_LENGTH, "max_new_tokens": 1024 if job.on_gpu else 128}
+        usual = {"max_length": DEFAULT_LENGTH, "max_new_tokens": 1024 if job.on_gpu else 128}
         usual = stored.settings if stored else usual
         max_length = min(prompts.max_length or usual["max_length"], shape.context_limit)
         max_new_tokens = prompts.max_new_tokens or usual["max_new_tokens"]
@@ -92,7 +93,9 @@ class PrepareStage:
             **{key: getattr(sampling, key) for key in ("temperature", "top_p", "top_k")},
             **{k: getattr(sampling, k) for k in NEUTRAL if getattr(sampling, k) != NEUTRAL[k]},
         }
+        is_frozen = stored is not None and self._was_read_otherwise(job, stored, examples)
         if stored:
+            settings["data"] = stored.settings["data"] if is_frozen else examples.digest
             advice = " `blockdraft train` with the same --out trains on what is prepared."
             refuse_changes(NEUTRAL | stored.settings, NEUTRAL | settings, folder, advice)
         if server is None:
@@ -105,7 +108,10 @@ class PrepareStage:
             was = {"target": stored.origin.target.digest}
             refuse_changes(was, {"target": identity.digest}, folder)
 
-        manifest = stored or Manifest(Origin(identity), settings)
+        if is_frozen:
+            note(f"{folder} stays as it is: an earlier release read its sources in another way.")
+            return
+        manifest = stored or Manifest(Origin(identity), settings | {"readers": READERS})
         manifest.origin = Origin(identity, template, prompts.template_kwargs)
         batch_size = self.settings.batch_size or (256 if job.on_gpu else 96)
         shown = {"answers": self.settings.answers, "max_length": max_length}
@@ -127,6 +133,12 @@ class PrepareStage:
         named = {"target": identity.name, "data": self.sources}
         job.record("prepare", {**resolved, **named, "draft": given(self.draft, DraftSettings)})
 
+    def _was_read_otherwise(self, job: Job, stored: Manifest, examples: Examples) -> bool:
+        """Such data cannot grow, since its order of prompts is lost, but it still trains."""
+        is_older = stored.settings.get("readers", 1) < READERS
+        is_same = job.recorded().get("prepare", {}).get("data") == self.sources
+        return is_older and is_same and stored.settings["data"] != examples.digest
+
     def _server(self, max_length: int) -> tuple[Server, str] | None:
         if self.settings.server is None:
             return None
@@ -141,10 +153,7 @@ class PrepareStage:
         def read() -> tuple[int, str]:
             skips, keep = Skips(), self.settings.answers == "keep"
             split = Split(self._conversations(job, chat, skips), keep, self.sampling.seed or 0)
-            left_out = {"duplicates": split.duplicates, "with no answer": split.unanswered}
-            left_out |= {f"as {reason}": count for reason, count in skips.counts.items()}
-            skipped = (f"; skipped {count:,} {why}" for why, count in left_out.items() if count)
-            note(f"Read {split.size:,} prompts{''.join(skipped)}.")
+            note(skips.summary(split.summary()))
             splits.append(split)
             return split.size, split.digest
 

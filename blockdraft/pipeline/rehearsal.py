@@ -6,7 +6,7 @@ from blockdraft import ranks
 from blockdraft.console import note
 from blockdraft.data.shards import Samples
 from blockdraft.errors import InputError
-from blockdraft.pipeline.estimate import ADVICE
+from blockdraft.pipeline.memory import ADVICE
 from blockdraft.quant.health import Comparison, watching
 from blockdraft.train.launch import Launch
 from blockdraft.train.trainer import Trainer

@@ -9,17 +9,21 @@ from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.config import DEFAULT_NEW_TOKENS
 from blockdraft.console import note
-from blockdraft.files import read_json, write_json
+from blockdraft.files import read_json
 from blockdraft.formats.card import Card
 from blockdraft.formats.reading import load_draft, read_config
 from blockdraft.inference.loop import Decoder, pass_seconds
 from blockdraft.inference.pair import for_decoding
 from blockdraft.inference.rules import rule_for
+from blockdraft.model.chat import Chat
+from blockdraft.model.loading import load_tokenizer
 from blockdraft.pipeline.domains import Domains
-from blockdraft.pipeline.evaluate import HELD_OUT, EvalStage, held_out_prompts
+from blockdraft.pipeline.evaluate import EvalStage
 from blockdraft.pipeline.job import Job
 from blockdraft.pipeline.parts import plan_parts, prepare_parts
 from blockdraft.pipeline.prepare import PrepareStage
+from blockdraft.pipeline.prompts import HELD_OUT, held_out_samples
+from blockdraft.pipeline.reports import save_results, with_curves
 from blockdraft.pipeline.train import TrainStage
 from blockdraft.train import checkpoint
 
@@ -29,7 +33,9 @@ MOST_EVAL_SECONDS = 600
 SPARE_SECONDS = 3  # for saving the draft, and for the process to end
 
 
-def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, Any]:
+def run_stages(
+    job: Job, prepare: PrepareStage, train: TrainStage, show_answers: int
+) -> dict[str, Any]:
     """Returns the report."""
     report, found = job.folder / "report.json", checkpoint.latest(job.folder / "checkpoints")
     train.plan(job, prepare.target, found, 0)  # what training would refuse is refused first
@@ -53,16 +59,21 @@ def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, 
     prepared = domains.count("prompts")
     basis = {"steps": state.step, "prepared": prepared, "verify": prepare.sampling.verify}
     stored = ranks.on_main(lambda: report.exists() and read_json(report))
-    if stored and basis.items() <= stored["settings"].items():
+    basis["show_answers"], name = show_answers, job.folder.resolve().name
+    if stored and basis.items() <= ({"show_answers": 0} | stored["settings"]).items():
+        ranks.on_main(partial(save_results, with_curves(stored, job.folder), name, report))
         return stored
 
     # What training left over goes to eval, and what it overran comes out of eval.
     eval_seconds = min(2 * eval_seconds, max(job.budget.left() - SPARE_SECONDS, eval_seconds / 2))
-    prompts = held_out_prompts(job.folder)
+    prompts = [sample.prompt for sample in held_out_samples(job.folder)]
     if not prompts:
         note("Nothing was held out, which takes two files or conversations, so eval is skipped.")
     draft = for_decoding(load_draft(str(job.folder / "draft")), target)
-    results = EvalStage(prepare.sampling, tokens, settings["max_length"]).run(
+    stage = EvalStage(prepare.sampling, tokens, settings["max_length"])
+    if show_answers:
+        stage = replace(stage, show_answers=show_answers, chat=Chat(load_tokenizer(prepare.target)))
+    results = stage.run(
         Decoder(target, rule_for(prepare.sampling), draft),
         {HELD_OUT: prompts} if prompts else {},
         Budget(eval_seconds / 60),
@@ -70,7 +81,7 @@ def run_stages(job: Job, prepare: PrepareStage, train: TrainStage) -> dict[str, 
     results["settings"] |= basis
     results["validation"] = state.domains()
     ranks.on_main(partial(add_to_card, job.folder / "draft", results))
-    ranks.on_main(partial(write_json, report, results))
+    ranks.on_main(lambda: save_results(with_curves(results, job.folder), name, report))
     return results
 
 

@@ -2,16 +2,18 @@ import csv
 import gzip
 import io
 import json
+import os
 import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockdraft.config import ColumnSettings
+from blockdraft.data import text_files
 from blockdraft.data.example import Skips
 from blockdraft.data.records import hub_records
 from blockdraft.data.sources import read_source
@@ -53,6 +55,20 @@ FILES = {
     "utf16.jsonl": lines(CHATS).encode("utf-16"),
     "PACKED.JSONL.GZ": gzip.compress(lines(CHATS).encode()),
     "array.json": json.dumps(CHATS, indent=2).encode(),
+    "one-line.json": json.dumps(CHATS).encode("utf-16"),
+    "indented.jsonl": "".join(json.dumps(each, indent=2) for each in CHATS).encode(),
+    "wrapped.json": json.dumps({"version": 1, "Data": CHATS}, indent=1).encode(),
+    "packed.jsonl": gzip.compress(lines(CHATS).encode("utf-16")),
+    "lists.jsonl": lines(each["messages"] for each in CHATS).encode(),
+    "chats.txt": lines(CHATS, "\n\n").encode(),
+    "json-cells.csv": table(
+        [("messages",), *([json.dumps(c["messages"])] for c in CHATS)]
+    ).encode(),
+    "pandas.csv": table([("", "messages"), *((0, c["messages"]) for c in CHATS)]).encode(),
+    "log.tsv": table(
+        [("request", "response"), *(map(json.dumps, logged(*pair).values()) for pair in PAIRS)],
+        "\t",
+    ).encode(),
     "lines.json": lines(ROWS).encode(),
     "log.jsonl": lines(logged(*pair) for pair in PAIRS).encode(),
     "sharegpt.jsonl": lines(sharegpt(*pair) for pair in PAIRS).encode(),
@@ -74,7 +90,52 @@ def test_a_file_gives_the_same_conversations_however_it_was_saved(name, tmp_path
 def test_parquet_and_folders_that_datasets_saved_are_read(tmp_path):
     pq.write_table(pa.Table.from_pylist(CHATS), tmp_path / "chats.parquet")
     Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    (tmp_path / "a.parquet.gz").write_bytes(
+        gzip.compress((tmp_path / "chats.parquet").read_bytes())
+    )
     assert read(tmp_path / "chats.parquet") == read(tmp_path / "saved") == CHATS
+    assert read(tmp_path / "a.parquet.gz") == CHATS
+
+
+def test_an_array_is_read_in_pieces_and_its_records_keep_their_lines(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(text_files, "READ_AT_ONCE", 7)
+    (tmp_path / "a.json").write_text(
+        f"[\n{lines([CHATS[0], 5, CHATS[1]], ',' + chr(10))}]", "utf-8"
+    )
+    assert read(tmp_path / "a.json") == CHATS
+    assert "a.json line 3 (record 2): an object was expected" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ['{{"prompt": "a"}}\n{{"prompt": "{}"}}', '["a",\n"{}"]'])
+def test_a_record_past_the_limit_is_refused_by_its_line(form, tmp_path):
+    (tmp_path / "a.json").write_text(form.format("a" * 2 * text_files.MAX_RECORD))
+    with pytest.raises(InputError, match="line 2 starts a record of over 67,108,864 characters"):
+        read(tmp_path / "a.json")
+
+
+def test_a_pipe_is_refused_since_a_file_is_opened_more_than_once(tmp_path):
+    os.mkfifo(tmp_path / "a.jsonl")
+    with pytest.raises(InputError, match="is a pipe"):
+        read(tmp_path / "a.jsonl")
+
+
+@settings(max_examples=300)
+@given(
+    name=st.sampled_from([*FILES, "a.parquet"]),
+    edits=st.lists(st.tuples(st.integers(0, 999), st.integers(0, 9), st.binary(max_size=3))),
+)
+def test_a_damaged_file_is_read_or_refused(name, edits, tmp_path_factory):
+    path = tmp_path_factory.getbasetemp() / name
+    pq.write_table(pa.Table.from_pylist(CHATS), path)
+    content = bytearray(FILES.get(name) or path.read_bytes())
+    for place, length, new in edits:
+        place %= len(content) + 1
+        content[place : place + (length if name in FILES else len(new))] = new
+    path.write_bytes(content)
+    try:
+        assert all(each["messages"] for each in read(path))
+    except InputError as error:
+        assert name in str(error)
 
 
 def test_a_split_is_loaded_through_datasets(tmp_path):
@@ -96,7 +157,7 @@ def test_any_text_survives_both_a_table_and_json(pairs, tmp_path_factory):
 
 
 def test_a_log_that_is_still_being_written_loses_only_its_last_line(tmp_path, capsys):
-    (tmp_path / "log.jsonl").write_text(lines(CHATS) + '{"messages": [{"ro', encoding="utf-8")
+    (tmp_path / "log.jsonl").write_bytes((lines(CHATS) + '{"prompt": "排').encode()[:-1])
     assert read(tmp_path / "log.jsonl") == CHATS
     assert "log.jsonl line 3: it is not valid JSON" in capsys.readouterr().err
 
@@ -113,7 +174,12 @@ def test_unknown_columns_are_listed_and_can_be_named(tmp_path):
     [
         ("empty.jsonl", b"\n", "holds no records"),
         ("header.csv", b"prompt,response\n", "holds no records"),
-        ("latin.jsonl", '{"prompt": "é"}\n'.encode("latin-1"), "not UTF-8"),
+        ("latin.jsonl", '{"prompt": "é"}\n'.encode("latin-1"), "line 1 is not UTF-8"),
+        ("latin.json", '[\n{"prompt": "é"}]'.encode("latin-1"), "line 2 is not UTF-8"),
+        ("deep.json", b"[\n" + b"[" * 10**6, "line 2 nests deeper than 100"),
+        ("deep.jsonl", b'{"prompt": "a", "x": ' + b"[" * 200 + b"]" * 200 + b"}", "nests deeper"),
+        ("ids.jsonl", b'{"prompt": [1, 2]}', "its prompt is not text"),
+        ("out.jsonl", b'{"custom_id": "a", "response": {}}', "Name a folder with both files"),
         ("cut.json", b'[\n{"prompt": "a"},\n{"pro', "line 3 is not valid JSON"),
         ("cut.jsonl.gz", FILES["PACKED.JSONL.GZ"][:-20], "Export it again"),
         ("fake.parquet", b"PAR1", "Export it again"),

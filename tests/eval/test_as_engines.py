@@ -8,10 +8,8 @@ from dflash import model as reference
 from transformers import AutoModelForCausalLM
 
 from blockdraft import Speculator
-from blockdraft.config import FeatureSettings
-from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
-from blockdraft.eval.replay import replayed_passes
+from blockdraft.eval.estimate import teacher_forced
 
 
 @pytest.fixture
@@ -70,18 +68,17 @@ def test_a_batch_is_timed_beside_a_plain_batch(evaluate):
     assert "2 at once" in evaluate.shown.out
 
 
-def test_greedy_guesses_over_a_sampled_answer_replay_as_they_were_decoded(trained, tmp_path):
+def test_greedy_guesses_over_a_sampled_answer_replay_as_they_were_decoded(trained):
     speculator = Speculator.from_pretrained(trained / "draft")
     pair, options = speculator._pair, {"verify": "tokenwise", "draft_temperature": 0, "chain": True}
-    features = Features(
-        pair.target, pair.draft.config.target_layer_ids, [tmp_path], FeatureSettings("live")
-    )
     prompts, counts = [pair.encode(f"Count to {n}" + "!" * n) for n in range(6)], set()
     for prompt, result in zip(
         prompts, speculator.generate(prompts, 16, 0.3, seed=1, **options), strict=True
     ):
         sample = Sample(torch.tensor(prompt + result.tokens), len(prompt))
         # The loop shortens an answer's last blocks, and the replay does not.
-        assert replayed_passes(pair.draft, features, sample, True)[:3] == result.produced[:3]
+        assert (
+            teacher_forced(pair.draft, pair.target, sample)[0].produced[:3] == result.produced[:3]
+        )
         counts |= set(result.produced[:3])
     assert {1, 4} <= counts

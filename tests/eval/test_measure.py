@@ -1,11 +1,14 @@
 import json
 
+import numpy as np
 import pytest
 
 from blockdraft.budget import Budget
 from blockdraft.config import Sampling
 from blockdraft.eval.acceptance import acceptance, loops
-from blockdraft.eval.measure import first_difference, measure
+from blockdraft.eval.intervals import interval
+from blockdraft.eval.measure import measure
+from blockdraft.eval.ties import first_difference
 from blockdraft.inference.loop import Answer, Decoder, Request
 from blockdraft.inference.rules import rule_for
 from tests import tiny
@@ -20,8 +23,29 @@ def test_acceptance_counts_verification_passes_and_leaves_out_the_prefill():
         "tokens": 10,
         "target_passes": 4,
         "acceptance_length": 2.0,
+        "acceptance_length_interval": [1.0, pytest.approx(2 * (2.5 / 1.5) ** (12.706 / 2), 1e-3)],
+        "acceptance_by_context": [{"up_to": 64, "target_passes": 4, "acceptance_length": 2.0}],
         "acceptance_by_position": [0.5, 0.25, 0.25],
     }
+
+
+def test_a_pass_counts_under_the_length_of_its_context():
+    answer = Answer(0, Request([0] * 60, 99), 0, [0] * 12, [3, 1, 7])
+    assert acceptance([answer], 8)["acceptance_by_context"] == [
+        {"up_to": 64, "target_passes": 2, "acceptance_length": 2.0},
+        {"up_to": 128, "target_passes": 1, "acceptance_length": 7.0},
+    ]
+
+
+@pytest.mark.parametrize("count", [4, 50])
+def test_an_interval_covers_the_truth_19_times_in_20(count):
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(1000):
+        passes = random.integers(20, 100, count)
+        low, high = interval([passes * random.uniform(1.2, 2.8, count)], [passes])
+        covered += low < 2 < high
+    assert 920 < covered < 975
+    assert interval([[5]], [[2]]) is None
 
 
 @pytest.mark.parametrize(("period", "expected"), [(79, True), (80, False)])
@@ -31,7 +55,7 @@ def test_an_answer_loops_when_under_80_percent_of_its_windows_are_distinct(perio
 
 def test_plain_decoding_scores_exactly_one():
     plain = Decoder(tiny.target(), rule_for(Sampling()))
-    result = measure("", plain, plain, [REQUEST], 0, Budget(None))
+    result = measure("", plain, plain, [REQUEST], 0, Budget(None)).figures
     assert (result["acceptance_length"], result["target_passes"]) == (1.0, 199)
 
 
@@ -41,8 +65,9 @@ def test_a_difference_is_reported_with_the_gap_between_the_top_logits():
     best, second = (
         model(tiny.ids(9).new_tensor([REQUEST.prompt + tokens[:3]])).logits[0, -1].topk(2)[0]
     )
-    found = first_difference(tiny.target(model), ours, plain)
-    assert found == {"position": 3, "logit_gap": pytest.approx((best - second).item(), abs=1e-4)}
+    found = first_difference(tiny.target(model), Sampling(), ours, plain)
+    gap = pytest.approx((best - second).item(), abs=1e-4)
+    assert found == {"position": 3, "logit_gap": gap, "near_tie": False}
 
 
 def test_in_bf16_the_report_lists_exactly_the_answers_that_differ():
@@ -51,9 +76,9 @@ def test_in_bf16_the_report_lists_exactly_the_answers_that_differ():
     requests = [Request(tiny.ids(6, seed).tolist(), 200) for seed in range(2)]
     ours, plain = decoder.answers(requests), Decoder(target, decoder.rule).answers(requests)
     differing = [a.index + 1 for a, b in zip(ours, plain, strict=True) if a.tokens != b.tokens]
-    found = measure("", decoder, decoder, requests, None, Budget(None))["differences"]
+    found = measure("", decoder, decoder, requests, None, Budget(None)).figures["differences"]
     assert [each["prompt"] for each in found] == differing
-    assert all(each["logit_gap"] < 0.1 for each in found)
+    assert all(each["logit_gap"] < 0.1 and each["near_tie"] for each in found)
 
 
 def test_eval_gives_one_entry_for_each_file_as_a_table_and_as_json(cli, trained, prompts, tmp_path):

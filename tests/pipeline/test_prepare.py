@@ -104,3 +104,17 @@ def test_data_of_a_later_format_is_refused(cli, prepared, tmp_path):
     manifest = shutil.copytree(prepared, tmp_path / "run") / "data/manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
     assert "format version 2" in cli("train", "--out", tmp_path / "run", status=2).err
+
+
+def test_data_that_an_earlier_release_read_in_another_way_stays_and_trains(prepare, cli, tmp_path):
+    prepare("--max-prompts", 9, "--max-new-tokens", 4)
+    path = tmp_path / "run/data/manifest.json"
+    stored = json.loads(path.read_text())
+    del stored["settings"]["readers"]
+    stored["settings"]["data"] = "of another order"
+    path.write_text(json.dumps(stored))
+    assert "stays as it is" in prepare("--max-prompts", 20).err
+    assert json.loads(path.read_text()) == stored
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", [{"prompt": "Other"}])
+    assert "data was" in prepare(data=other, status=2).err
+    cli("train", "--out", tmp_path / "run", "--steps", 1)

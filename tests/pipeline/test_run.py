@@ -25,7 +25,9 @@ def test_a_budget_becomes_counts_once_and_a_larger_one_continues(
         return json.loads((tmp_path / "run.json").read_text())["train"]["steps"]
 
     steps, files = run(0.02), stored(tmp_path)
-    assert {"report.json", "model.safetensors", "metrics.jsonl"} <= {path.name for path in files}
+    assert {"report.json", "report.html", "model.safetensors", "metrics.jsonl"} <= {
+        path.name for path in files
+    }
     assert run(0.02) == steps
     assert stored(tmp_path) == files
     assert run(0.1) > steps

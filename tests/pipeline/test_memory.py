@@ -2,7 +2,7 @@ import pytest
 from transformers import LlamaConfig
 
 from blockdraft.config import DeviceSettings
-from blockdraft.pipeline.estimate import Estimate, draft_weights
+from blockdraft.pipeline.memory import Estimate, draft_weights
 from tests import tiny
 
 

@@ -1,0 +1,65 @@
+"""Acceptance from answers that are already there: one pass of the target each, and no decoding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blockdraft import ranks
+from blockdraft.console import progress
+from blockdraft.data.batches import Anchored, Batch
+from blockdraft.data.shards import Sample
+from blockdraft.eval.measure import Measured, joined, with_and_without_loops
+from blockdraft.eval.replay import kept_guesses, whole_passes
+from blockdraft.inference.loop import Answer, Request
+from blockdraft.model.draft import Draft
+from blockdraft.model.target import Target
+from blockdraft.model.trace import traces
+
+ANCHORS_AT_ONCE = 128
+PROBED = 8  # tokens of each answer that are compared with the target's own choice
+
+
+@torch.no_grad()
+def teacher_forced(draft: Draft, target: Target, sample: Sample) -> tuple[Answer, list[bool]]:
+    """The passes in which greedy guesses would yield this answer, and the probes' verdicts."""
+    ids, device, block = sample.ids, target.device, draft.config.block_size
+    probes = torch.linspace(sample.start - 1, len(ids) - 2, PROBED).long().unique()
+    probes[-1] = len(ids) - 2
+    (trace,) = traces(target, [(ids, probes)], draft.config.target_layer_ids)
+    features = trace.features[None].to(target.dtype)
+    positions = torch.arange(features.shape[1], device=device)[None]
+    context = draft.keys_values(draft.context(features, positions))
+
+    def kept_at(anchors: Tensor) -> list[int]:
+        rows, within = Anchored(sample, anchors).slots(block)
+        following = ids[rows + 1][..., None]
+        parts = anchors, ids[rows], within, following, following
+        batch = Batch(features, *(part[None].to(device) for part in parts))
+        states = draft(target.embedding, batch.previous[..., 0], batch.anchors, context)
+        return kept_guesses(draft, target, batch, states)[0].tolist()
+
+    chunks = torch.arange(sample.start, len(ids) - 1).split(ANCHORS_AT_ONCE)
+    produced = whole_passes([n for chunk in chunks if len(chunk) for n in kept_at(chunk)])
+    tokens = ids[sample.start :].tolist()
+    answer = Answer(0, Request(sample.prompt, len(tokens)), 0, tokens, produced)
+    return answer, (trace.top_ids[:, 0].cpu() == ids[probes + 1]).tolist()
+
+
+def estimate(name: str, draft: Draft, target: Target, samples: Sequence[Sample]) -> Measured:
+    answers: list[Answer] = []
+    agreeing: list[bool] = []
+    own = ranks.share(list(enumerate(samples)))
+    with target.in_step(), progress(f"Estimating {name}") as show:
+        for index, sample in own:
+            answer, verdicts = teacher_forced(draft, target, sample)
+            answer.index = index
+            answers.append(answer)
+            agreeing += verdicts
+            show(len(answers) / len(own), f"{len(answers)} answers")
+    answers, agreeing = sorted(joined(answers), key=lambda each: each.index), joined(agreeing)
+    figures: dict[str, Any] = with_and_without_loops(answers, [], draft.config.block_size)
+    figures["target_agreement"] = sum(agreeing) / len(agreeing)
+    figures["cut_short"] = sum(sample.cut for sample in samples)
+    return Measured(figures, answers)

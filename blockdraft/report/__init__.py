@@ -1,0 +1,1 @@
+"""Eval results as one self-contained page."""

@@ -1,0 +1,96 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from blockdraft.config import Sampling
+from blockdraft.eval.lossless import distribution, equality, python_share
+from blockdraft.inference.loop import Decoder, Request
+from blockdraft.inference.rules import Coupled, Tokenwise, rule_for
+from tests import tiny
+
+REQUESTS = [Request(tiny.ids(6, seed).tolist(), 40, seed) for seed in range(24)]
+
+
+@pytest.fixture
+def check(cli, trained, prompts, tmp_path):
+    def run(*flags, status=0):
+        flags += "--draft", trained / "draft", "--prompts", prompts, "--max-new-tokens", 16
+        shown = cli("check", *flags, "--tree-nodes", 6, "--json", tmp_path / "o", status=status)
+        return shown.out, json.loads((tmp_path / "o").read_text())
+
+    return run
+
+
+@pytest.mark.parametrize("verify", ["coupled", "rejection"])
+def test_a_sound_loop_passes_every_check(check, verify):
+    shown, results = check("--verify", verify, "--top-p", 0.9, "--repetition-penalty", 1.2)
+    assert results["passed"]
+    assert shown.count("8 of 8 answers equal plain decoding") == 4
+    assert results["checks"]["distribution"]["tokens"] > 100
+    assert "greedy answers whose Python parses" in shown
+
+
+def test_a_loop_that_keeps_wrong_guesses_fails_them_all(check, monkeypatch):
+    def credulous(self, logits, nodes, keys, lazy):
+        chosen = sound(self, logits, nodes, keys, False)
+        return (
+            torch.cat([nodes.tokens[:, 1:2].abs() // 2 * 2, chosen[:, 1:]], 1)
+            if chosen.shape[1] > 1
+            else chosen
+        )
+
+    sound = Coupled.verify
+    monkeypatch.setattr(Coupled, "verify", credulous)
+    shown, results = check("--limit", 24, status=1)
+    assert not any(each["passed"] for each in results["checks"].values())
+    assert "FAIL  greedy chain" in shown
+    assert "no near tie" in shown
+
+
+@pytest.mark.parametrize(("temperature", "passes"), [(1.0, True), (0.8, False), (1.25, False)])
+def test_the_distribution_test_notices_another_temperature(temperature, passes):
+    target = tiny.target()
+    answers = Decoder(target, rule_for(Sampling(temperature))).answers(REQUESTS, 24)
+    assert distribution(target, Sampling(1.0), answers)["passed"] == passes
+
+
+def test_the_distribution_test_notices_a_rule_that_accepts_too_much():
+    class Lenient(Tokenwise):
+        def verdict(self, p, q, ratios, test):
+            return super().verdict(p, q, ratios * 1000, test)
+
+    target, sampling = tiny.target(), Sampling(1.0, verify="tokenwise")
+    for rule, passes in ((Tokenwise, True), (Lenient, False)):
+        answers = Decoder(target, rule(sampling), tiny.draft(target)).answers(REQUESTS, 24)
+        assert distribution(target, sampling, answers)["passed"] == passes
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.8), Sampling(0.8, top_p=0.9)])
+def test_what_bf16_rounds_the_other_way_is_a_near_tie_and_other_changes_are_not(sampling):
+    model = tiny.model(initializer_range=0.1).bfloat16()
+    target, rule = tiny.target(model), rule_for(sampling)
+    head = model.get_output_embeddings().weight.data
+    head[::2] *= 1 + 2**-7  # by one step of bf16, as another order of sums would
+    plain = Decoder(target, rule).answers(REQUESTS, 24)
+    found = equality(
+        target, sampling, Decoder(tiny.target(model), rule).answers(REQUESTS, 24), plain
+    )
+    assert found["passed"]
+    assert found["differences"]
+    for tokens in (lambda own: own[:9], lambda own: [*own[:9], (own[9] + 1) % 256]):
+        wrong = [replace(answer, tokens=tokens(answer.tokens)) for answer in plain]
+        differences = equality(target, sampling, wrong, plain)["differences"]
+        assert [(each["position"], each["near_tie"]) for each in differences] == [(9, False)] * 24
+
+
+def test_python_is_found_in_fences_and_bare_and_is_never_run():
+    texts = [
+        "Use:\n```python\nraise SystemExit\n```\nand\n```sh\nls -l /\n```",
+        "```py\ndef f(:\n```",
+        "Cut short:\n```python\nx = [1,",
+        "def f():\n    return 1",
+        "No code here.",
+    ]
+    assert python_share(texts) == {"with_code": 4, "parse": 2}
