@@ -148,7 +148,8 @@ def parse(command: str, arguments: Sequence[str]) -> Options:
     if values.config is not None:
         stored = read_config(values.config, command)
         if command == "eval" and any(values[key] or key in stored for key in ("draft", "run")):
-            stored.pop("server", None)  # in a file that commands share, it is the one for prepare
+            # In a file that commands share, these are for prepare.
+            stored = {k: v for k, v in stored.items() if k not in ("server", "batch_size")}
         parser.set_defaults({k: v for k, v in stored.items() if not (k in REPEATED and values[k])})
         values = parser.parse_args(arguments)
     return Options(

@@ -175,7 +175,9 @@ def check(options: Options, started: float) -> int:
     chosen = options[Selection]
     if not chosen.run and not (chosen.draft and chosen.prompts):
         raise InputError("check needs a draft and prompts. Give --draft and --prompts, or --run.")
-    stored, results = json_path(chosen), check_draft(options)
+    if (stored := json_path(chosen)) and stored.is_file() and b'"domains"' in stored.read_bytes():
+        raise InputError(f"{stored} holds eval results. Give --json another file.")
+    results = check_draft(options)
     print_checks(results)
     if stored:
         write_json(stored, results)

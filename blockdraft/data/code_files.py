@@ -28,22 +28,21 @@ LANGUAGES = {f".{each}": name for name, suffixes in SUFFIXES.items() for each in
 NOT_CODE = re.compile(
     r"|\.(md|rst|txt|log|lock|json|jsonl|ndjson|csv|tsv|gz|parquet|arrow|ya?ml|toml|ini|cfg|conf"
     r"|properties|xml|svg|map|bak|orig|out|env|pem|key|crt|pub|tfvars|tfstate|mod|sum|html|css"
-    r"|pdf|ipynb|\d+)"
+    r"|pdf|ipynb|ppk|asc|ovpn|[^a-z].*)"
 )
 MAX_FILE_BYTES = 2**20
 GENERATED_NAME = re.compile(r"\.min\.|\.bundle\.|_pb2|\.pb\.")
 GENERATED_MARK = re.compile(r"@generated|generated.{0,80}do not edit", re.IGNORECASE)
-SECRET_NAME = re.compile(
-    r"(^|[._-])(secrets?|credentials?|passwords?|api_?keys?)\.|local_settings|wp-config"
-)
+SECRET_NAME = re.compile(r"(secrets?|credentials?|passwords|api_?keys|local_settings|wp-config)\.")
 SECRET = re.compile(
-    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
+    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY|PuTTY-User-Key-File"
     r"|\b(AKIA[0-9A-Z]{16}|AIza[\w-]{35}|(gh[pousr]|hf)_[A-Za-z0-9]{30}|github_pat_\w{30}"
-    r"|glpat-[\w-]{20}|xox[abprs]-[\w-]{10}|sk[-_](?=[\w-]{0,40}\d)[\w-]{24})"
-    r"|://[^\s/:@]{1,64}:(?=[^\s/@]{0,64}\d)[^\s/@${}<>]{8,64}@"
-    # A name for a secret, set to a literal with letters and digits.
-    r"""|(?i:secret|passw(or)?d|api_?key|_token)(?i:_?key)?["']?\s{0,4}(:|:?=>?)\s{0,4}["']"""
-    r"""(?=[^"'\s]{0,128}\d)(?=[^"'\s]{0,128}[A-Za-z])[^"'\s{}]{10,256}["']"""
+    r"|glpat-[\w-]{20}|xox[abprs]-[\w-]{10}|sk(-|_live_)(?=[\w-]{0,40}\d)[\w-]{24})"
+    r"|://[^\s/:@]{1,64}:(?!(?i:pass|secret))[^\s/@${}<>%*]{8,64}@"
+    # A name for a secret, set to a literal with digits and small letters.
+    r"|(?i:(secret|passw(or)?d|api_?key|token)(_?key)?)"
+    r"""(["']?(:\s?\w{1,10})?\s{0,4}(:|:?=>?)\s{0,4}["']|(?<=[A-Z])=)"""
+    r"""(?=[^"'\s]{0,128}\d)(?=[^"'\s]{0,128}[a-z])[^"'\s{}<>()\[$]{10,256}(["'\s]|$)"""
 )
 
 
@@ -76,7 +75,7 @@ def read_code(path: Path) -> str:
         code = "\0"
     if "\0" in code:
         raise Refused("it is not readable text")
-    if SECRET_NAME.search(path.name.lower()) or SECRET.search(code):
+    if SECRET_NAME.match(path.name.lower()) or SECRET.search(code):
         raise Refused("it seems to hold a secret")
     if GENERATED_NAME.search(path.name.lower()) or GENERATED_MARK.search(code[:500]):
         raise Refused("it is generated code")

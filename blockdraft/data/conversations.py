@@ -11,7 +11,7 @@ from blockdraft.config import ColumnSettings
 from blockdraft.data.example import Conversation
 from blockdraft.data.messages import Fields, columns_of, messages_of, plain, text_of, tools_of
 from blockdraft.data.records import TOO_DEEP, as_json
-from blockdraft.data.responses import check_succeeded, logged_answer
+from blockdraft.data.responses import CUT_SHORT, check_succeeded, is_response, logged_answer
 from blockdraft.data.text_files import decoded, is_too_deep
 from blockdraft.files import digest
 from blockdraft.model.chat import Message, Refused
@@ -110,25 +110,30 @@ def conversation_of(
     answer = fields.get(
         find(fields, columns.answer_column, (*ANSWER_COLUMNS, "response_body")) or ""
     )
-    answer = decoded(answer) if request and is_response(decoded(answer)) else answer
+    answer = decoded(answer) if is_response(decoded(answer)) else answer
     is_request = bool(request) or is_response(answer)
     column = find(fields, columns.prompt_column, PROMPT_COLUMNS)
     if column is None:
         raise NoPrompt("it has no prompt")
     # In a dataset, a column of errors may be the subject of its prompts.
-    if is_request or "status_code" in outer or column == "messages":
+    if is_request or column == "messages" or {"status_code", "response"} & set(outer):
         check_succeeded(outer)
     if str(fields.get("url", fields.get("path"))).endswith(("/embeddings", "/moderations")):
         raise Refused("it asks for no text")
+    if fields.get("previous_response_id"):
+        raise Refused("its history is on the server, under previous_response_id")
 
     messages, cut = prompt_of(fields, column), False
     opening = next((m["content"] for m in messages if m["role"] == "user"), "")
     if not opening.strip():
         raise Refused("its prompt is empty")
     if answer not in (None, "", []) and (is_request or messages[-1]["role"] != "assistant"):
-        message, was_cut = logged_answer(answer)
-        if messages[-1]["role"] != "assistant":
-            messages, cut = [*messages, message], was_cut
+        message, cut = logged_answer(answer)
+        if messages[-1]["role"] == "assistant":  # the request began the answer, or the log ends it
+            begun = messages.pop()["content"]
+            message["content"] = begun + message["content"].removeprefix(begun)
+        messages.append(message)
+    cut |= plain(outer.get("finish_reason")) in CUT_SHORT
     # Logs repeat a session's history in each request, so its opening can stand for its name.
     session = next(filter(None, (value_at(fields, key) for key in SESSION_COLUMNS)), opening)
     variables = decoded(fields.get("chat_template_kwargs"))
@@ -142,10 +147,3 @@ def conversation_of(
         is_request,
         group_by and value_at(fields, group_by),
     )
-
-
-def is_response(value: Any) -> bool:
-    """Whether this came from a server, as against an answer that happens to be JSON."""
-    first = value[0] if isinstance(value, list) and value else value
-    marks = {"choices", "error", "status_code", "object"}
-    return isinstance(first, dict) and not marks.isdisjoint(columns_of(first))

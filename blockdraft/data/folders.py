@@ -2,12 +2,16 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from blockdraft.console import note
+from blockdraft.data.code_files import is_code, may_be_code
 from blockdraft.data.example import Skips
+from blockdraft.data.records import DATA_SUFFIXES, suffix
 from blockdraft.data.text_files import open_text
 
 VENDORED = {
@@ -16,6 +20,9 @@ VENDORED = {
     *("third_party", "third-party", "thirdparty", "3rdparty"),
 }
 GENERATED_FOLDER_MARKS = ("pyvenv.cfg", "conda-meta", "data/shard-*.arrow")  # and our runs
+ROTATED = re.compile(r"\.(jsonl|ndjson)[._-]\d[\d._T-]*(\.gz)?$")
+LOG = re.compile(r"\.log([._-]\d[\d._T-]*)?(\.gz)?$")
+METADATA = re.compile(r"(readme|licen[sc]e).*|(state|dataset_\w+)\.json", re.IGNORECASE)
 
 Rules = list[tuple[Path, GitIgnoreSpec]]  # each with its folder; later ones override
 
@@ -91,3 +98,40 @@ def walk(
         folders[:] = sorted(each for each in folders if is_wanted(parent / each, rules, True))
         inherited |= {parent / each: rules for each in folders}
         yield from (parent / f for f in sorted(files) if is_wanted(parent / f, rules, False))
+
+
+def data_among(files: list[Path]) -> list[Path]:
+    """The files of the first kind that is there. Beside tables, plain JSON is often metadata."""
+    tables = [path for path in files if suffix(path) in DATA_SUFFIXES or ROTATED.search(path.name)]
+    return (
+        [path for path in tables if path.suffix.lower() != ".json"]
+        or tables
+        or [path for path in files if LOG.search(path.name)]
+        or [path for path in files if suffix(path) == ".txt"]
+    )
+
+
+def contents(folder: Path, skips: Skips, left_out: frozenset[str]) -> tuple[list[Path], bool]:
+    """Its source code, or else its data files, which git often ignores; and whether it is code."""
+    passed = Skips()
+    files = list(walk(folder, passed, left_out))
+    code, data = [path for path in files if is_code(path)], data_among(files)
+    # An unlisted language shows as a suffix that outnumbers the known code and the data.
+    others = Counter(path.suffix for path in files if not is_code(path) and may_be_code(path))
+    for ending, count in others.most_common(1):
+        if count > max(len(code), len(data)):
+            code = [path for path in files if is_code(path) or path.suffix == ending]
+    if code:
+        skips.counts.update(passed.counts)
+        unread = [path for path in data if suffix(path) not in (".json", ".txt")]
+    else:
+        files = list(walk(folder, skips, ignoring=False))
+        data = data_among(files)
+        unread = [path for path in sorted({*files} - {*data}) if not METADATA.fullmatch(path.name)]
+    if unread and (code or data):
+        note(
+            f"Warning: {folder} is read as {'source code' if code else 'data'}, without its "
+            f"{len(unread):,} {'data' if code else 'other'} files such as {unread[0]}. "
+            "Name those with --data if they hold prompts."
+        )
+    return code or data, bool(code)

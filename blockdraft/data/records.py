@@ -2,13 +2,12 @@
 
 import csv
 import json
-import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import chain, islice
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from blockdraft.data.example import Skips
+from blockdraft.data.tables import HeaderScore, table_records
 from blockdraft.data.text_files import (
     MAX_DEPTH,
     MAX_RECORD,
+    decoded,
     json_values,
     lines,
     open_bytes,
@@ -27,14 +28,11 @@ from blockdraft.data.text_files import (
 from blockdraft.errors import InputError, first_line
 
 Record = tuple[str, Any]
-IsHeader = Callable[[list[str]], bool]
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow")
 ROWS_AT_ONCE = 1024
-HEADER_ROWS = 20  # a title may stand above a table's header
-OPENING = 2**22  # characters that decide between JSON Lines and one document
 TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels"
 
 
@@ -42,16 +40,22 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def opening_lines(path: Path) -> list[str]:
+    """The first two that are not blank. An array on one line may be of any length."""
+    with open_text(path, "surrogateescape") as file:
+        found = filter(str.strip, iter(partial(file.readline, MAX_RECORD), ""))
+        first = next(found, "")
+        return [first.strip(), next(found, "").rstrip() if first.endswith("\n") else ""]
+
+
 def spans_lines(path: Path) -> bool:
     """Whether the file is an array or indented objects, and not JSON Lines."""
-    with open_text(path, "surrogateescape") as file:
-        first, _, rest = file.read(OPENING).lstrip().partition("\n")
+    first, second = opening_lines(path)
+    is_open = first.endswith(("{", "[", ","))
     if first.startswith("{"):
-        is_open = first.rstrip().endswith(("{", "[", ","))
-        return is_open and (first.strip() == "{" or not rest.startswith("{"))
-    with suppress(ValueError, RecursionError):
-        return isinstance(json.loads(first), list) and not rest.strip()
-    return first.startswith("[")
+        return first == "{" or first.endswith("[") or (is_open and not second.startswith("{"))
+    goes_on = not second or second.lstrip().startswith((",", "]")) or second[0].isspace()
+    return first.startswith("[") and (is_open or goes_on)
 
 
 def json_records(path: Path, skips: Skips) -> Iterator[Record]:
@@ -72,39 +76,6 @@ def json_records(path: Path, skips: Skips) -> Iterator[Record]:
                 skips.add(where, "it is not valid JSON")
             else:
                 yield where, record
-
-
-def table_records(path: Path, is_header: IsHeader, skips: Skips) -> Iterator[Record]:
-    """The header is the first row that names a prompt column, under any usual delimiter."""
-    csv.field_size_limit(MAX_RECORD)
-    top = list(islice(lines(path), HEADER_ROWS))
-    headers = (
-        (row, delimiter)
-        for row, line in enumerate(top)
-        for delimiter in ",;\t|"
-        if is_header(next(csv.reader([line], delimiter=delimiter), []))
-    )
-    start, delimiter = next(headers, (0, max(",;\t|", key="".join(top[:1]).count)))
-    # Code starts with spaces, so they are padding only if the header is padded too.
-    padded = f"{delimiter} " in "".join(top[start : start + 1])
-    rest = islice(lines(path), start, None)
-    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=padded, strict=True)
-    header = next(reader, [])
-    while True:
-        where = f"{path} line {start + reader.line_num + 1}"
-        try:
-            row = next(reader, None)
-        except csv.Error as error:
-            skips.add(where, f"its quotes are broken ({error})")
-            continue
-        if row is None:
-            return
-        if any(cell.strip() for cell in row[len(header) :]):
-            skips.add(
-                where, f"it has more cells than the header; quote text that holds {delimiter!r}"
-            )
-        elif any(cell.strip() for cell in row) and row not in (header, ["```"]):
-            yield where, dict(zip(header, chain(row, [""] * len(header)), strict=False))
 
 
 def as_json(value: Any) -> Any:
@@ -148,15 +119,15 @@ def arrow_records(path: Path) -> Iterator[Record]:
 
 
 def is_json_text(path: Path) -> bool:
-    with open_text(path, "surrogateescape") as file:
-        return re.match(r'\s*(\[\s*)?\{\s*"', file.read(OPENING)) is not None
+    first, _ = opening_lines(path)
+    return first in ("{", "[") or first.startswith('{"') or decoded(first) is not first
 
 
-def file_records(path: Path, is_header: IsHeader, skips: Skips) -> Iterator[Record]:
+def file_records(path: Path, score: HeaderScore, skips: Skips) -> Iterator[Record]:
     kind = suffix(path)
     try:
         if kind in TABLE_SUFFIXES:
-            yield from table_records(path, is_header, skips)
+            yield from table_records(path, score, skips)
         elif kind in (".parquet", ".arrow"):
             yield from arrow_records(path)
         elif kind == ".txt" and not is_json_text(path):

@@ -17,23 +17,46 @@ from blockdraft.model.chat import Message, Refused
 
 FAILED = "the request failed"
 FAILURES = ("error", "failed", "failure", "cancelled", "canceled", "timeout")
+STATUSES = ("status_code", "status", "http_status")
+EVENTS = re.compile(r"\s*+((:|event:|id:).*\n\s*+)*+data: ?\{")
 CUT_SHORT = ("length", "content_filter")
 
 
+def is_error(value: Any) -> bool:
+    """Tables and typed logs have many ways to say that there was none."""
+    if isinstance(value, dict):
+        return any(map(is_error, value.values()))
+    return bool(value) and plain(value) not in ("none", "null", "nan", "false", "0", "-", "{}")
+
+
 def check_succeeded(fields: Fields) -> None:
-    statuses = [plain(fields[key]) for key in ("status_code", "status") if key in fields]
+    statuses = [plain(fields[key]) for key in STATUSES if key in fields]
     is_refused = any(each in FAILURES or re.match(r"[45]\d\d\b", each) for each in statuses)
-    if is_refused or fields.get("error"):
+    if is_refused or is_error(fields.get("error")):
         raise Refused(FAILED)
+
+
+def is_response(value: Any) -> bool:
+    """Whether this came from a server, as against an answer that happens to be JSON."""
+    if not isinstance(value, dict):
+        return chunks_of(value) is not None
+    fields = columns_of(value)
+    choices, error = fields.get("choices"), fields.get("error")
+    return (
+        (isinstance(choices, list) and all(isinstance(each, dict) for each in choices))
+        or (isinstance(error, dict) and not {"code", "message"}.isdisjoint(columns_of(error)))
+        or fields.get("object") in ("response", "error")
+        or {"status_code", "body"} <= set(fields)
+    )
 
 
 def chunks_of(response: Any) -> list[Any] | None:
     """Those of a stream, logged as a list or as the text of its events."""
-    if isinstance(response, str) and response.lstrip().startswith("data:"):
+    if isinstance(response, str) and EVENTS.match(response):
         events = (line.strip().removeprefix("data:") for line in response.split("\n"))
         response = [chunk for chunk in map(decoded, events) if isinstance(chunk, dict)]
     is_listed = isinstance(response, list) and response and isinstance(response[0], dict)
-    return response if is_listed and "choices" in columns_of(response[0]) else None
+    return response if is_listed and {"choices", "error"} & set(columns_of(response[0])) else None
 
 
 def listed(value: Any) -> list[Fields]:
@@ -53,7 +76,7 @@ def joined(chunks: list[Any]) -> Fields:
             for key, pieces in texts.items():
                 pieces.append(text_of(delta.get(key, "")))
             for piece in listed(delta.get("tool_calls")):
-                empty = {"id": piece.get("id"), "type": "function", "function": {}}
+                empty: Fields = {"id": piece.get("id"), "type": "function", "function": {}}
                 function = calls.setdefault(str(piece.get("index")), empty)["function"]
                 for key, text in columns_of(piece.get("function", {})).items():
                     function[key] = function.get(key, "") + text_of(text)
@@ -72,9 +95,11 @@ def logged_answer(response: Any) -> tuple[Message, bool]:
             return answer_in(choices[0])
         if isinstance(output := fields.get("output"), list) and output:
             return messages_of(output)[0], fields.get("status") == "incomplete"
+        if isinstance(fields.get("message"), dict):
+            return answer_in(fields)
         if {"content", "tool_calls", "value"} & set(fields):
             return answer_in({"message": fields})
-        raise Refused(FAILED)
+        raise Refused("its response holds no answer")
     if chunks := chunks_of(response):
         return answer_in(joined(chunks))
     if isinstance(response, list) and response and isinstance(response[0], dict):

@@ -2,16 +2,17 @@
 
 import re
 import sysconfig
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from blockdraft.config import ColumnSettings
-from blockdraft.console import note
 from blockdraft.data.batch_files import BatchOutputs, is_batch_output
-from blockdraft.data.code_files import LANGUAGES, is_code, may_be_code
+from blockdraft.data.code_files import LANGUAGES, is_code
 from blockdraft.data.conversations import (
+    ANSWER_COLUMNS,
+    LIST_COLUMNS,
     PROMPT_COLUMNS,
     REQUEST_COLUMNS,
     NoPrompt,
@@ -19,8 +20,8 @@ from blockdraft.data.conversations import (
     find,
 )
 from blockdraft.data.example import Conversation, Skips
-from blockdraft.data.folders import walk
-from blockdraft.data.messages import columns_of
+from blockdraft.data.folders import contents
+from blockdraft.data.messages import Fields, columns_of
 from blockdraft.data.records import DATA_SUFFIXES, Record, file_records, hub_records, suffix
 from blockdraft.data.repository import code_conversations
 from blockdraft.errors import InputError
@@ -32,7 +33,6 @@ STANDARD_LIBRARY_EXTRAS = frozenset({"test", "tests", "idlelib", "lib2to3", "enc
 HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+){0,2}")
 UNKNOWN_RECORDS = 100  # this many in a row from the start, and the rest is not worth reading
 WRAPPERS = ("data", "records", "rows", "items", "examples", "prompts", "requests")
-ROTATED_LOG = re.compile(r"\.(jsonl|ndjson)[.-][\d-]+(\.gz)?$")
 
 
 def is_remote(source: str) -> bool:
@@ -48,15 +48,29 @@ def is_remote(source: str) -> bool:
     return True
 
 
+def rows_of(fields: Fields, columns: ColumnSettings) -> list[Any] | None:
+    """The records within an export: a list under one key, or a list or numbered object a column."""
+    column = find(fields, columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS)
+    if column is None:
+        return next((fields[key] for key in WRAPPERS if isinstance(fields.get(key), list)), None)
+    cells = [
+        [*each.values()] if isinstance(each, dict) and all(map(str.isdigit, each)) else each
+        for each in fields.values()
+    ]
+    if not all(isinstance(each, list) for each in cells) or len({*map(len, cells)}) > 1:
+        return None
+    prompts = cells[[*fields].index(column)]
+    if column in LIST_COLUMNS or not prompts or not all(isinstance(p, str) for p in prompts):
+        return None
+    return [dict(zip(fields, row, strict=True)) for row in zip(*cells, strict=True)]
+
+
 def unwrapped(records: Iterable[Record], columns: ColumnSettings) -> Iterator[Record]:
-    """An export may hold its records in a list under one key."""
     for where, record in records:
-        fields = columns_of(record) if isinstance(record, dict) else {}
-        inner = next((fields[key] for key in WRAPPERS if isinstance(fields.get(key), list)), None)
-        if inner is None or find(fields, columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS):
-            yield where, record
+        if isinstance(record, dict) and (rows := rows_of(columns_of(record), columns)):
+            yield from ((f"{where}, item {n}", each) for n, each in enumerate(rows, 1))
         else:
-            yield from ((f"{where}, item {n}", each) for n, each in enumerate(inner, 1))
+            yield where, record
 
 
 @dataclass(frozen=True)
@@ -97,11 +111,12 @@ class Reader:
             self.skips.add(where, "it has no prompt")
 
     def records(self, path: Path, skips: Skips) -> Iterator[Record]:
-        def is_header(cells: list[str]) -> bool:
-            known = PROMPT_COLUMNS + REQUEST_COLUMNS
-            return find(cells, self.columns.prompt_column, known) is not None
+        def score(cells: list[str]) -> int:
+            if not find(cells, self.columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS):
+                return 0
+            return 2 if find(cells, self.columns.answer_column, ANSWER_COLUMNS) else 1
 
-        return file_records(path, is_header, skips)
+        return file_records(path, score, skips)
 
     def data_files(self, paths: list[Path]) -> Iterator[Conversation]:
         def is_output(path: Path) -> bool:
@@ -117,29 +132,10 @@ class Reader:
         return (each for path in paths for each in code_conversations(path, self.raw, self.skips))
 
     def folder(self, folder: Path) -> Iterator[Conversation]:
-        """Its source code, or its data files if it has no code. Logs are often ignored by git."""
-        is_standard, passed = folder.resolve() == STANDARD_LIBRARY.resolve(), Skips()
-        own = list(walk(folder, passed, STANDARD_LIBRARY_EXTRAS if is_standard else frozenset()))
-        code, files = [path for path in own if is_code(path)], own
-        if not code:
-            files = list(walk(folder, passed_data := Skips(), ignoring=False))
-        tables = [p for p in files if suffix(p) in DATA_SUFFIXES or ROTATED_LOG.search(p.name)]
-        # Beside other files, plain JSON is their metadata.
-        logs = [path for path in tables if path.suffix.lower() != ".json"]
-        # An unlisted language shows as a suffix that outnumbers the known code and the data.
-        others = Counter(p.suffix for p in own if not is_code(p) and may_be_code(p))
-        for ending, count in others.most_common(1):
-            if count > max(len(code), len(tables)):
-                code = [path for path in own if is_code(path) or path.suffix == ending]
-        self.skips.counts.update((passed if code else passed_data).counts)
-        if code and logs:
-            note(
-                f"Warning: {folder} is read as source code, without its {len(logs):,} data files "
-                f"such as {logs[0]}. Name those with --data if they hold prompts."
-            )
-        if code:
-            return self.code_files(code)
-        return self.data_files(logs or tables or [p for p in files if suffix(p) == ".txt"])
+        is_standard = folder.resolve() == STANDARD_LIBRARY.resolve()
+        left_out = STANDARD_LIBRARY_EXTRAS if is_standard else frozenset()
+        paths, are_code = contents(folder, self.skips, left_out)
+        return (self.code_files if are_code else self.data_files)(paths)
 
 
 def read_source(

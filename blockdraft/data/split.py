@@ -51,7 +51,10 @@ class Split:
             raise OSError(f"Cannot sort the prompts in the folder TMPDIR: {error}") from error
 
     def summary(self) -> str:
-        left_out = {"duplicates": self.duplicates, "with no answer": self.unanswered}
+        left_out = {
+            "duplicates or resent turns": self.duplicates,
+            "with no answer": self.unanswered,
+        }
         skipped = (f"; skipped {count:,} {why}" for why, count in left_out.items() if count)
         return f"{self.size:,} prompts{''.join(skipped)}"
 

@@ -14,16 +14,18 @@ from blockdraft.data.example import Conversation, Example
 from blockdraft.files import digest
 from blockdraft.model.chat import Message
 
+SYSTEM = ("system", "developer")
 TABLES = """
     CREATE TABLE conversations (body TEXT);
     CREATE TABLE own (mark TEXT, conversation, turn);
-    CREATE TABLE copies (mark TEXT PRIMARY KEY, unanswered, rank, conversation, turn) WITHOUT ROWID;
+    CREATE TABLE copies (name TEXT PRIMARY KEY, mark, unanswered, rank, conversation, turn);
     CREATE INDEX own_marks ON own (mark);
 """
 # Where a turn's own request is not in the log, the next one after it stands in.
 ADD_COPY = """
-    INSERT INTO copies VALUES (:mark, :unanswered, :rank, :conversation, :turn) ON CONFLICT (mark)
-    DO UPDATE SET unanswered = :unanswered, rank = :rank, conversation = :conversation, turn = :turn
+    INSERT INTO copies VALUES (:name, :mark, :unanswered, :rank, :conversation, :turn)
+    ON CONFLICT (name) DO UPDATE
+    SET unanswered = :unanswered, rank = :rank, conversation = :conversation, turn = :turn
     WHERE :rank < rank
 """
 KEPT = """
@@ -39,17 +41,24 @@ def essence(message: Message) -> str:
     return digest(message["role"], message["content"].rpartition("</think>")[2].strip(), functions)
 
 
+def is_logged(conversation: Conversation) -> bool:
+    """A request, or a record that names its session."""
+    opening = next(m["content"] for m in conversation.messages if m["role"] == "user")
+    return conversation.is_request or conversation.group != digest(opening)
+
+
 def marks_of(conversation: Conversation) -> dict[int, tuple[str, str]]:
     """For each place, a name for the turn there, and one for the request that it answers."""
-    marks, history, previous = {}, "", ""
+    marks, history, previous, loosely = {}, conversation.group, "", is_logged(conversation)
     seen: Counter[tuple[str, str]] = Counter()
     for place, message in enumerate(conversation.messages):
-        if message["role"] not in ("system", "developer"):
+        if message["role"] not in SYSTEM:
             said = essence(message)
             seen[previous, said] += 1
-            # Only the message before it counts, since agents shorten or drop older ones.
-            marks[place] = digest(conversation.group, previous, said, seen[previous, said]), history
-            history, previous = digest(history or conversation.group, said), said
+            # In a log only the message before it counts, since agents shorten or drop older ones.
+            before = (conversation.group, previous, seen[previous, said]) if loosely else history
+            marks[place] = digest(before, said), history
+            history, previous = digest(history, said), said
     return marks | {len(conversation.messages): (history, history)}
 
 
@@ -81,6 +90,9 @@ class Turns:
         row = self.store.execute("INSERT INTO conversations VALUES (?)", [body]).lastrowid
         # Shorter conversations come first, and the order of reading decides nothing.
         rank = f"{len(conversation.messages):09d}{examples[-1].key(True)}" if examples[1:] else ""
+        # Chats of a dataset may differ in nothing but their system turns or tools.
+        systems = [message for message in conversation.messages if message["role"] in SYSTEM]
+        setting = "" if is_logged(conversation) else digest(systems, conversation.tools)
         for example in examples:
             mark, unanswered = marks[example.turn]
             if answered and example.answer is None:
@@ -90,5 +102,10 @@ class Turns:
             if example is examples[-1]:
                 self.store.execute("INSERT INTO own VALUES (?, ?, ?)", (mark, row, example.turn))
             else:
-                values = {"mark": mark, "unanswered": unanswered, "rank": rank}
+                values = {
+                    "name": mark + setting,
+                    "mark": mark,
+                    "unanswered": unanswered,
+                    "rank": rank,
+                }
                 self.store.execute(ADD_COPY, values | {"conversation": row, "turn": example.turn})

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from blockdraft.config import Sampling
+from blockdraft.config import Format, Sampling
 from blockdraft.formats.gguf_file import ROPE_KEYS
 from blockdraft.model.draft_config import DraftConfig
 
@@ -26,7 +26,7 @@ class Pairing:
 @dataclass(frozen=True)
 class Engine:
     title: str
-    format: str  # of `export`
+    format: Format  # of `export`
     takes: tuple[str, ...]  # formats that it loads, with "draft" for a run's own
     closed_families: tuple[str, ...]  # their features are out of its reach
     own_objections: Callable[[DraftConfig], Iterator[str]]

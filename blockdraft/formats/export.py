@@ -49,10 +49,10 @@ def fold_scales(draft: Draft, embedding_scale: float) -> None:
     config = draft.config
     for name, weight in draft.named_parameters():
         if ".o_proj." in name or ".down_proj." in name:
-            weight *= embedding_scale / config.input_embedding_scale
-    draft.norm.weight *= config.output_multiplier
+            weight.mul_(embedding_scale / config.input_embedding_scale)
+    draft.norm.weight.mul_(config.output_multiplier)
     if draft.candidate_selector:
-        draft.candidate_selector.hidden_projection.weight /= config.output_multiplier
+        draft.candidate_selector.hidden_projection.weight.div_(config.output_multiplier)
     draft.config = replace(config, input_embedding_scale=1.0, output_multiplier=1.0)
 
 

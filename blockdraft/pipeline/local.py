@@ -18,6 +18,7 @@ from blockdraft.config import (
     Speculation,
     TargetSettings,
 )
+from blockdraft.console import note
 from blockdraft.errors import InputError
 from blockdraft.formats.engines import ENGINES
 from blockdraft.formats.reading import read_config
@@ -79,6 +80,8 @@ def measure_draft(options: Options) -> dict[str, Any]:
         pair.chat,
     )
     if settings.estimate:
+        if sampling.temperature or settings.batch_size or settings.engine:
+            note("--estimate replays greedy guesses, whatever the sampling, batch or engine.")
         results = stage.estimate(decoder, prompts.answered(pair.chat, limit, pair.target.stop_ids))
     else:
         results = stage.run(decoder, prompts.encoded(pair.chat, limit), Budget(None))

@@ -61,7 +61,8 @@ def read_prompt_files(selection: Selection, columns: ColumnSettings) -> dict[str
         if name in sources or (name == HELD_OUT and selection.run):
             raise InputError(f"Two sets of prompts are named {name}. Name one as NAME={source}.")
         sources[name] = source
-    domains, field = {}, selection.group_by
+    domains: dict[str, list[Example]] = {}
+    field = selection.group_by
     most = selection.limit and SPARE * max(selection.limit, 100)
     for name, source in sources.items():
         skips = Skips()

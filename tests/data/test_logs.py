@@ -59,6 +59,7 @@ SPELLINGS = {
     "flat log": REQUEST | {"response": response(CALLED), "status": 200},
     "http log": {"request": {"body": json.dumps(REQUEST)}, "response": {"body": response(CALLED)}},
     "letter case": shouted({"request": REQUEST, "response": response(CALLED)}),
+    "table": REQUEST | {"response": json.dumps(response(CALLED)), "error": "None"},
     "stream": {"request": REQUEST, "response": STREAM},
     "events": {
         "request": REQUEST,
@@ -109,7 +110,8 @@ def test_parquet_adds_no_keys_to_one_requests_tools_from_anothers(tmp_path):
         {"response": {"error": {"code": 503}}},
         {"response": None, "error": {"code": "expired"}},
         {"response": {"status_code": 429, "body": {}}},
-        {"response": "Bad Gateway", "status": 502},
+        {"response": "Bad Gateway", "http_status": 502},
+        {"response": ': ping\n\ndata: {"error": "lost"}'},
         {"response": response({"content": "Hal"}, "error")},
         {"response": [chunk(content="Hal"), {"error": "lost"}]},
     ],
@@ -220,3 +222,26 @@ def test_any_value_anywhere_in_a_record_is_used_or_refused(name, place, junk):
     with suppress(Refused):
         for example, _ in examples([record], False):
             assert encode_logged(example, CHAT, 5000, {tiny.END}).start
+
+
+@pytest.mark.parametrize("answer", ['{"object": "cat"}', '{"error": "none"}', '{"choices": ["a"]}'])
+def test_an_answer_that_is_json_stays_text(answer):
+    assert conversation({"request": REQUEST, "response": answer}).messages[-1]["content"] == answer
+
+
+def test_an_answer_that_the_request_began_is_whole():
+    found = conversation(
+        {"request": tiny.chat("Go", "[1,"), "response": response({"content": "2]"})}
+    )
+    assert found.messages == tiny.chat("Go", "[1,2]")["messages"]
+
+
+def test_chats_that_share_some_turns_lose_none():
+    documents = [tiny.chat("Relevant?", "Yes", "Why?", "So") | {"system": n} for n in "abc"]
+    plans = [tiny.chat("Hi", "Hello", n, "Plan", "Yes", "Done", "Thanks", "Bye") for n in "abc"]
+    assert (len(examples(documents, True)), len(examples(plans, True))) == (6, 10)
+
+
+def test_a_log_of_bare_messages_counts_each_turn_once_too():
+    records = [each["request"] for each in agent_log("a", 4)]
+    assert len(examples(records, False)) == 4

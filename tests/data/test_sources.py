@@ -69,6 +69,12 @@ FILES = {
         [("request", "response"), *(map(json.dumps, logged(*pair).values()) for pair in PAIRS)],
         "\t",
     ).encode(),
+    "banner.jsonl": f"[INFO] started\n{lines(CHATS)}".encode(),
+    "rotated.jsonl": ('["x"]}, "r": 1}\n' + lines(CHATS)).encode(),
+    "cut-first.jsonl": ('{"prompt": "a",\n\n' + lines(CHATS)).encode(),
+    "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}).encode(),
+    "pandas.json": Dataset.from_list(ROWS).to_pandas().to_json().encode(),
+    "titled.csv": ("Our prompt, text, and answers\n" + table([ROWS[0], *PAIRS])).encode(),
     "lines.json": lines(ROWS).encode(),
     "log.jsonl": lines(logged(*pair) for pair in PAIRS).encode(),
     "sharegpt.jsonl": lines(sharegpt(*pair) for pair in PAIRS).encode(),
@@ -178,6 +184,8 @@ def test_unknown_columns_are_listed_and_can_be_named(tmp_path):
         ("latin.json", '[\n{"prompt": "é"}]'.encode("latin-1"), "line 2 is not UTF-8"),
         ("deep.json", b"[\n" + b"[" * 10**6, "line 2 nests deeper than 100"),
         ("deep.jsonl", b'{"prompt": "a", "x": ' + b"[" * 200 + b"]" * 200 + b"}", "nests deeper"),
+        ("quote.csv", b'prompt\na\n"b\nc\nd\n', "line 3 has a broken quote"),
+        ("data.csv", b"id,type,query\n1,question,Why\n2,task,Go\n", "it has: id, type, query"),
         ("ids.jsonl", b'{"prompt": [1, 2]}', "its prompt is not text"),
         ("out.jsonl", b'{"custom_id": "a", "response": {}}', "Name a folder with both files"),
         ("cut.json", b'[\n{"prompt": "a"},\n{"pro', "line 3 is not valid JSON"),
@@ -209,3 +217,16 @@ def test_logs_beside_code_are_not_left_out_silently(tmp_path, capsys):
     (tmp_path / "fetch.sh").write_text("echo hi\n")
     assert len(read(tmp_path)) == 1
     assert "without its 1 data files" in capsys.readouterr().err
+
+
+def test_rotated_logs_are_read_and_other_files_are_named(tmp_path, capsys):
+    for name, chat in zip(("a.jsonl", "a.jsonl.2026-01-01_00"), CHATS, strict=True):
+        tiny.write_jsonl(tmp_path / name, [chat])
+    (tmp_path / "b.jsonl.zst").write_bytes(b"\0")
+    assert read(tmp_path) == CHATS
+    assert "without its 1 other files" in capsys.readouterr().err
+
+
+def test_a_tsv_need_not_quote(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tresponse\n"Hi" in French?\tSalut\n')
+    assert read(tmp_path / "a.tsv") == [tiny.chat('"Hi" in French?', "Salut")]

@@ -57,6 +57,24 @@ def test_the_caches_after_any_trees_equal_those_of_a_fresh_prefill(family, trees
         torch.testing.assert_close(*held, atol=1e-6, rtol=0)
 
 
+def test_a_recurrent_state_is_that_of_the_last_accepted_token_after_every_round():
+    model = tiny.model("qwen3_5_text", initializer_range=0.1).double()
+    target, ids = tiny.target(model), tiny.ids(5).tolist()
+    truth = ids + tiny.reference_answer(model, ids, 20)
+    stepper, seen = Stepper(target, rule_for(Sampling()), (1, 64)), []
+    target.head.register_forward_hook(lambda *call: seen.append(call[-1][0]))
+    (outcome,) = stepper.prefill([ids], 0, [Row(4, 0, 50)], False)
+    for right, wrong in ((3, 2), (0, 5), (5, 0), (0, 0), (1, 1)):
+        ids += outcome.tokens
+        anchor, width = len(ids) - 1, 1 + right + wrong
+        tokens = [abs(truth[anchor + n] - (n > right)) for n in range(width)]
+        tree = Tree(tokens, [0, *range(width - 1)])
+        (outcome,) = stepper.step([tree], [Row(anchor, 0, 50)], width, False)
+        assert outcome.tokens == truth[anchor + 1 : anchor + right + 2]
+        expected = model(torch.tensor([truth[: anchor + right + 1]])).logits[0, anchor:]
+        torch.testing.assert_close(seen[-1][: right + 1], expected, atol=1e-5, rtol=0)
+
+
 class Traced(Graphs):
     """Records a step's operators as a CUDA graph would: with no look at any value."""
 
