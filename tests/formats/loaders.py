@@ -1,4 +1,4 @@
-"""Load drafts with SGLang's or speculators' own config parser, classes and weight loader.
+"""Load drafts with SGLang's, vLLM's or speculators' own config parser, classes and weight loader.
 
 python loaders.py PACKAGE FOLDER ... saves what the package then holds as FOLDER/held.safetensors.
 """
@@ -84,10 +84,41 @@ def in_sglang(folder):
     }
 
 
+def in_vllm(folder):
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.layers.quantization.compressed_tensors import schemes
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    # It has kernels for these weights only on a GPU.
+    schemes.compressed_tensors_w8a16_fp8.init_wfp8_a16_linear_kernel = MagicMock()
+    schemes.compressed_tensors_w4a4_nvfp4.init_nvfp4_linear_kernel = MagicMock()
+    speculation = {"method": "dflash", "model": str(folder), "num_speculative_tokens": 3}
+    options = {"speculative_config": speculation, "enforce_eager": True, "dtype": "float32"}
+    config = EngineArgs(str(folder.parent / "target"), **options).create_engine_config()
+    with set_current_vllm_config(config):
+        if not distributed.model_parallel_is_initialized():
+            distributed.init_distributed_environment(1, 0, f"file://{folder}/rank", 0, "gloo")
+            distributed.initialize_model_parallel()
+        own = config.speculative_config.draft_model_config
+        model = initialize_model(config, model_config=own)
+        model.load_weights(load_file(folder / "model.safetensors").items())
+    stated = own.hf_config.dflash_config
+    return model.model, {
+        "block_size": config.speculative_config.num_speculative_tokens + 1,  # as we gave it
+        "target_layer_ids": stated["target_layer_ids"],
+        "mask_token_id": model.model.mask_token_id,
+        "rope_theta": model.model.layers[0].self_attn.rotary_emb.base,
+        "causal": model.get_draft_attn_causal(),
+    }
+
+
 if __name__ == "__main__":
     package, *folders = sys.argv[1:]
-    sys.meta_path.append(Absent(package))
+    sys.meta_path += [] if package == "vllm" else [Absent(package)]
+    load = {"sglang": in_sglang, "speculators": in_speculators, "vllm": in_vllm}[package]
     for folder in map(Path, folders):
-        model, keys = {"sglang": in_sglang, "speculators": in_speculators}[package](folder)
+        model, keys = load(folder)
         held = {name: weight.data.clone() for name, weight in model.named_parameters()}
         save_file(held, folder / "held.safetensors", {"keys": json.dumps(keys)})

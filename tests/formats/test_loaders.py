@@ -75,7 +75,8 @@ def assert_held(folder, fuses):
         groups.setdefault(f"{fused_name(module)}.{part}" if fuses else name, []).append(ours[name])
     held = load_file(folder / "held.safetensors")
     targets = ("embed_tokens", "lm_head", "verifier_", "mask_embedding")
-    assert {name for name in held if not name.startswith(targets)} == set(groups)
+    own = {name for name in held if ".attn." not in name}  # vLLM adds scales for its cache
+    assert {name for name in own if not name.startswith(targets)} == set(groups)
     for name, parts in groups.items():
         assert torch.equal(held[name].float(), torch.cat([part.float() for part in parts])), name
 
@@ -102,7 +103,6 @@ def test_speculators_loads_ours_and_we_load_what_it_saves(exported):
 
 @pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="no LLAMA_CPP")
 def test_our_gguf_file_equals_that_of_llama_cpps_converter(tmp_path):
-
     target = load_target(DEFAULT_TARGET)
     draft = tiny.draft(target, windows=(8, None), softcap=9.0, input_embedding_scale=2.0)
     save_draft(draft.bfloat16(), Origin(target.identity), tmp_path / "draft")

@@ -74,19 +74,8 @@ def test_a_trained_draft_gives_the_text_of_transformers_generate(name, cli, prom
     save_target(target, *FAMILIES[name])
     flags = "--data", prompts, "--max-new-tokens", 3 * WINDOW, "--max-prompts", 4
     cli("prepare", "--target", target, "--out", run, *flags)
-    cli(
-        "train",
-        "--out",
-        run,
-        "--steps",
-        20,
-        "--block-size",
-        4,
-        "--global-batch",
-        2,
-        "--learning-rate",
-        0.01,
-    )
+    flags = "--steps", 20, "--block-size", 4, "--global-batch", 2, "--learning-rate", 0.01
+    cli("train", "--out", run, *flags)
     config, _ = read_config(str(run / "draft"))
     assert 0 <= config.mask_token_id < config.vocab_size
 
