@@ -103,7 +103,7 @@ def test_without_a_seed_each_answer_is_fresh(speculator):
         ({"tree_nodes": 65}, "tree-nodes must be at most 64"),
         ({"tree_nodes": 4, "chain": True}, "verifies no tree"),
         ({"batch_size": 0}, "batch-size must be at least 1"),
-        ({"verify": "loose"}, "coupled or rejection"),
+        ({"verify": "loose"}, "coupled, rejection or tokenwise"),
     ],
 )
 def test_bad_arguments_are_named(speculator, arguments, message):
