@@ -9,21 +9,25 @@ from blockdraft.data.example import Skips
 from blockdraft.data.text_files import MAX_RECORD, lines
 from blockdraft.errors import InputError
 
-HeaderScore = Callable[[list[str]], int]  # 0 with no prompt column, and most with an answer's too
+HeaderScore = Callable[[list[str]], int]  # 1 with a prompt column, 2 with an answer's too
 
 DELIMITERS = ",;\t|"
 HEADER_ROWS = 20  # a title may stand above the header
 
 
 def find_header(top: list[str], score: HeaderScore) -> tuple[int, str]:
-    """Its row and the delimiter. A row under others of its own width is data, whatever it says."""
+    """Its row and the delimiter.
+
+    Under a row of its own width, one known word is data. Two make a header below a title.
+    """
     best = 0, 0, max(DELIMITERS, key="".join(top[:1]).count)
     for delimiter in DELIMITERS:
         widths = set()
         for row, line in enumerate(top):
             cells = next(csv.reader([line], delimiter=delimiter), [])
             width = sum(bool(cell.strip()) for cell in cells)
-            found = score(cells) if width == 1 or width not in widths else 0
+            found = score(cells)
+            found = 0 if found == 1 and width > 1 and width in widths else found
             best = (found, -row, delimiter) if found and (found, -row) > best[:2] else best
             widths.add(width)
     return -best[1], best[2]

@@ -75,6 +75,7 @@ FILES = {
     "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}).encode(),
     "pandas.json": Dataset.from_list(ROWS).to_pandas().to_json().encode(),
     "titled.csv": ("Our prompt, text, and answers\n" + table([ROWS[0], *PAIRS])).encode(),
+    "title-as-wide.csv": table([("Prompts", " of March"), (), ROWS[0], *PAIRS]).encode(),
     "lines.json": lines(ROWS).encode(),
     "log.jsonl": lines(logged(*pair) for pair in PAIRS).encode(),
     "sharegpt.jsonl": lines(sharegpt(*pair) for pair in PAIRS).encode(),
