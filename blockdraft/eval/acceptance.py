@@ -41,12 +41,13 @@ def acceptance(answers: Sequence[Answer], block_size: int) -> dict[str, Any]:
     produced = [count for answer in answers for count in answer.produced]
     verified = [answer.produced for answer in answers if answer.produced]
     bounds = interval([list(map(sum, verified))], [list(map(len, verified))])
+    most = float(max([block_size, *produced]))  # copying can outrun a block
     return {
         "prompts": len(answers),
         "tokens": sum(len(answer.tokens) for answer in answers),
         "target_passes": len(produced),
         "acceptance_length": ratio(sum(produced), len(produced)),
-        "acceptance_length_interval": bounds and [max(1.0, bounds[0]), bounds[1]],
+        "acceptance_length_interval": bounds and [max(1.0, bounds[0]), min(most, bounds[1])],
         "acceptance_by_context": by_context(answers),
         # The share of passes that kept guess k and all before it.
         "acceptance_by_position": [

@@ -23,10 +23,12 @@ def test_acceptance_counts_verification_passes_and_leaves_out_the_prefill():
         "tokens": 10,
         "target_passes": 4,
         "acceptance_length": 2.0,
-        "acceptance_length_interval": [1.0, pytest.approx(2 * (2.5 / 1.5) ** (12.706 / 2), 1e-3)],
+        "acceptance_length_interval": [1.0, 4.0],
         "acceptance_by_context": [{"up_to": 64, "target_passes": 4, "acceptance_length": 2.0}],
         "acceptance_by_position": [0.5, 0.25, 0.25],
     }
+    _, unclipped = acceptance(answers, block_size=64)["acceptance_length_interval"]
+    assert unclipped == pytest.approx(2 * (2.5 / 1.5) ** (12.706 / 2), 1e-3)
 
 
 def test_a_pass_counts_under_the_length_of_its_context():
