@@ -37,28 +37,28 @@ from blockdraft.config import (
     TrainSettings,
 )
 from blockdraft.console import is_main_process, note, printable
-from blockdraft.data.example import Skips
 from blockdraft.data.preview import preview
-from blockdraft.data.sources import STANDARD_LIBRARY, is_remote, read_source
 from blockdraft.errors import InputError
 from blockdraft.eval.table import print_checks, print_table
 from blockdraft.files import check_writable, write_json
 from blockdraft.formats.export import export_draft
 from blockdraft.inference.loop import Request
 from blockdraft.inference.text import Stops
-from blockdraft.model.chat import Chat, Refused, read_template
-from blockdraft.model.loading import load_tokenizer
-from blockdraft.pipeline.check import check_draft
-from blockdraft.pipeline.domains import check_mix, stored_folders
-from blockdraft.pipeline.job import Job, join_ranks, open_job
-from blockdraft.pipeline.local import load_pair, measure_draft
-from blockdraft.pipeline.parts import plan_parts, prepare_parts
-from blockdraft.pipeline.prepare import PrepareStage
-from blockdraft.pipeline.reports import check_page, compare, save_results
-from blockdraft.pipeline.run import run_stages
-from blockdraft.pipeline.served import measure_server
-from blockdraft.pipeline.start import Start
-from blockdraft.pipeline.train import TrainStage
+from blockdraft.run.check import check_draft
+from blockdraft.run.domains import check_mix, stored_folders
+from blockdraft.run.job import Job, join_ranks, open_job
+from blockdraft.run.local import load_pair, measure_draft
+from blockdraft.run.parts import plan_parts, prepare_parts
+from blockdraft.run.prepare import PrepareStage
+from blockdraft.run.reports import check_page, compare, save_results
+from blockdraft.run.run import run_stages
+from blockdraft.run.served import measure_server
+from blockdraft.run.start import Start
+from blockdraft.run.train import TrainStage
+from blockdraft.sources.example import Skips
+from blockdraft.sources.reading import STANDARD_LIBRARY, is_remote, read_source
+from blockdraft.target.chat import Chat, Refused, read_template
+from blockdraft.target.loading import load_tokenizer
 from blockdraft.train import checkpoint
 
 

@@ -22,8 +22,8 @@ from blockdraft.inference.loop import Decoder, Request
 from blockdraft.inference.pair import Pair
 from blockdraft.inference.planner import Planner
 from blockdraft.inference.rules import rule_for
-from blockdraft.model.loading import load_target
-from blockdraft.pipeline.prompts import prompt_ids
+from blockdraft.run.prompts import prompt_ids
+from blockdraft.target.loading import load_target
 
 
 class Timed(NamedTuple):

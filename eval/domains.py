@@ -10,7 +10,7 @@ from blockdraft.data.shards import Manifest, Samples
 from blockdraft.eval.replay import replayed_length
 from blockdraft.formats.reading import load_draft
 from blockdraft.inference.pair import for_decoding
-from blockdraft.model.loading import load_target
+from blockdraft.target.loading import load_target
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ from blockdraft.formats.engines import ENGINES, TARGET_GGUF
 from blockdraft.formats.export import export_draft
 from blockdraft.inference.loop import SPECULATIVE_BATCH, Request
 from blockdraft.inference.pair import Pair
-from blockdraft.pipeline.prompts import prompt_ids
+from blockdraft.run.prompts import prompt_ids
 
 START_SECONDS = 1800
 # vLLM and SGLang return token ids for the first field, and llama.cpp for the other two.

@@ -15,7 +15,7 @@ from blockdraft.eval.acceptance import acceptance
 from blockdraft.eval.estimate import estimate
 from blockdraft.inference.loop import SPECULATIVE_BATCH, Request
 from blockdraft.inference.pair import Pair
-from blockdraft.pipeline.prompts import prompt_ids
+from blockdraft.run.prompts import prompt_ids
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from blockdraft.formats.reading import read_config
 from blockdraft.inference.loop import Request
-from blockdraft.model.target import Target
+from blockdraft.target.adapter import Target
 
 Generate = Callable[[Request], list[int]]
 LOOKUP_TOKENS = 10  # as in transformers' docs

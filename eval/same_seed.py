@@ -9,11 +9,11 @@ import torch
 
 from blockdraft.config import Sampling
 from blockdraft.console import note
+from blockdraft.draft.network import Draft
 from blockdraft.inference.loop import SPECULATIVE_BATCH, Answer, Request
 from blockdraft.inference.pair import Pair, for_decoding
 from blockdraft.inference.planner import Planner
-from blockdraft.model.draft import Draft
-from blockdraft.pipeline.prompts import prompt_ids
+from blockdraft.run.prompts import prompt_ids
 
 FIXED_NODES = 4  # a budget would turn off an untrained draft, and on a CPU any draft in a batch
 

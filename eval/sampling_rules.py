@@ -9,7 +9,7 @@ from blockdraft.inference.loop import SPECULATIVE_BATCH, Decoder, Request
 from blockdraft.inference.pair import Pair
 from blockdraft.inference.planner import Planner
 from blockdraft.inference.rules import rule_for
-from blockdraft.pipeline.prompts import prompt_ids
+from blockdraft.run.prompts import prompt_ids
 
 
 def main() -> None:

@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from blockdraft.config import DraftSettings, FeatureSettings
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
-from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import derive_config
-from blockdraft.model.target import Target
+from blockdraft.draft.config import derive_config
+from blockdraft.draft.network import Draft
+from blockdraft.target.adapter import Target
 from blockdraft.train.student import Student
 
 SPECIAL = ["<|end|>", "<|start|>", "<|spare|>"]

@@ -15,10 +15,10 @@ from torch.nn.functional import cross_entropy
 from blockdraft.data.batches import collate, draw_step, micro_batches
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
+from blockdraft.draft.config import DraftConfig
+from blockdraft.draft.network import Draft
 from blockdraft.eval.replay import block_states
-from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import DraftConfig
-from blockdraft.model.loading import trains_in_bf16
+from blockdraft.target.loading import trains_in_bf16
 from blockdraft.train.loss import slot_weights
 
 SEQUENCES, ANCHORS = 8, 16

@@ -14,13 +14,13 @@ import torch
 from throughput import QWEN3_8B, TINY, random_target, seconds
 
 from blockdraft.config import DraftSettings, Sampling
+from blockdraft.draft.config import derive_config
+from blockdraft.draft.network import Draft
 from blockdraft.inference.loop import Decoder, Request
 from blockdraft.inference.pair import for_decoding
 from blockdraft.inference.planner import Planner
 from blockdraft.inference.rules import rule_for
-from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import derive_config
-from blockdraft.model.loading import default_device
+from blockdraft.target.loading import default_device
 
 BYTES_PER_SECOND = {"H100 PCIe": 2e12, "H100 NVL": 3.9e12, "H100": 3.35e12, "H200": 4.8e12}
 WARM_STEPS = 4  # the prefill, an eager step, the recording and a replay

@@ -18,6 +18,7 @@ from blockdraft.config import DraftSettings, FeatureSettings, Precision, QuantSe
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Manifest, Sample, Samples
+from blockdraft.draft.config import DraftConfig, derive_config, spare_token
 from blockdraft.eval.acceptance import loops
 from blockdraft.eval.replay import replayed_length
 from blockdraft.files import read_json, write_json
@@ -25,11 +26,10 @@ from blockdraft.formats.dflash import save_draft
 from blockdraft.formats.export import export_draft
 from blockdraft.formats.reading import load_draft
 from blockdraft.inference.pair import for_decoding
-from blockdraft.model.draft_config import DraftConfig, derive_config, spare_token
-from blockdraft.model.loading import load_target, load_tokenizer, trains_in_bf16
 from blockdraft.quant.emulation import Emulation
 from blockdraft.quant.linear import Treatment
 from blockdraft.quant.plan import QuantPlan
+from blockdraft.target.loading import load_target, load_tokenizer, trains_in_bf16
 from blockdraft.train.backends import Backend
 from blockdraft.train.launch import Launch
 from blockdraft.train.student import Student

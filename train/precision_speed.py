@@ -17,9 +17,9 @@ from torch import Tensor
 from blockdraft.config import LOW_PRECISIONS, Precision, QuantSettings
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
-from blockdraft.model.loading import default_device
-from blockdraft.model.target import Target
-from blockdraft.model.trace import Trace
+from blockdraft.target.adapter import Target
+from blockdraft.target.loading import default_device
+from blockdraft.target.trace import Trace
 from blockdraft.train.trainer import GPU_RECIPE
 
 

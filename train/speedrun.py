@@ -20,12 +20,12 @@ from blockdraft.config import DraftSettings, FeatureSettings
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Manifest, Samples
+from blockdraft.draft.config import DraftConfig, derive_config, spare_token
+from blockdraft.draft.network import Draft
 from blockdraft.eval.replay import replayed_length
 from blockdraft.files import read_json, write_json
 from blockdraft.formats.reading import load_draft
-from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import DraftConfig, derive_config, spare_token
-from blockdraft.model.loading import load_target, load_tokenizer
+from blockdraft.target.loading import load_target, load_tokenizer
 from blockdraft.train import checkpoint
 
 SNAPSHOTS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # of the baseline's time

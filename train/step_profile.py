@@ -16,8 +16,8 @@ from blockdraft.data.batches import draw_step
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Manifest, Samples
-from blockdraft.model.draft_config import derive_config
-from blockdraft.model.loading import load_target, trains_in_bf16
+from blockdraft.draft.config import derive_config
+from blockdraft.target.loading import load_target, trains_in_bf16
 from blockdraft.train.backends import Backend
 from blockdraft.train.launch import Launch
 from blockdraft.train.student import Student

@@ -22,10 +22,10 @@ from blockdraft.data.batches import Anchored, draw_step
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample
-from blockdraft.model.draft_config import derive_config
-from blockdraft.model.loading import default_device, pick_dtype, trains_in_bf16
-from blockdraft.model.target import Target
+from blockdraft.draft.config import derive_config
 from blockdraft.quant.plan import QuantPlan
+from blockdraft.target.adapter import Target
+from blockdraft.target.loading import default_device, pick_dtype, trains_in_bf16
 from blockdraft.train.backends import Backend
 from blockdraft.train.launch import Launch
 from blockdraft.train.student import Student

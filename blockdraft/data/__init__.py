@@ -1,1 +1,1 @@
-"""From sources to token shards, and from shards to training batches."""
+"""Prepared data: the answers of the target, their shards and features, and batches of them."""

@@ -11,7 +11,7 @@ from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 from blockdraft.inference.loop import Decoder, pass_seconds
 from blockdraft.inference.rules import rule_for
-from blockdraft.model.trace import Trace
+from blockdraft.target.trace import Trace
 
 Report = Callable[[float], None]  # hears how many answers' worth of work is done
 

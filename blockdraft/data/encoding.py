@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from blockdraft.data.example import Example
 from blockdraft.data.shards import Sample
 from blockdraft.files import digest
 from blockdraft.inference.loop import Request
-from blockdraft.model.chat import CHARACTERS_PER_TOKEN, Chat, Refused, TooLong
+from blockdraft.sources.example import Example
+from blockdraft.target.chat import CHARACTERS_PER_TOKEN, Chat, Refused, TooLong
 
 SHORTEST_ANSWER = 2  # tokens; no draft guesses the first
 

@@ -15,8 +15,8 @@ from blockdraft.console import note
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
 from blockdraft.files import atomic, digest
-from blockdraft.model.target import Target
-from blockdraft.model.trace import TOP_TOKENS, Trace, traces
+from blockdraft.target.adapter import Target
+from blockdraft.target.trace import TOP_TOKENS, Trace, traces
 
 VERSION = 1
 GB = 10**9

@@ -18,11 +18,11 @@ from blockdraft.budget import Budget
 from blockdraft.console import note, progress
 from blockdraft.data.answers import Answerer, Report
 from blockdraft.data.encoding import Encoder
-from blockdraft.data.example import Example, Skips
 from blockdraft.data.shards import MANIFEST, Manifest, Sample, write_shard
-from blockdraft.data.split import Split
 from blockdraft.errors import InputError
-from blockdraft.model.chat import Refused
+from blockdraft.sources.example import Example, Skips
+from blockdraft.sources.split import Split
+from blockdraft.target.chat import Refused
 
 BATCHES_PER_SHARD = 3
 FEWEST_PROMPTS = 4

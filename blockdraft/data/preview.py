@@ -1,8 +1,8 @@
 """Show a conversation as it was read, and which of its tokens would train."""
 
 from blockdraft.data.encoding import encode_logged
-from blockdraft.data.example import Conversation
-from blockdraft.model.chat import Chat, Refused
+from blockdraft.sources.example import Conversation
+from blockdraft.target.chat import Chat, Refused
 
 
 def preview(conversation: Conversation, chat: Chat | None, max_length: int) -> str:

@@ -10,12 +10,12 @@ from blockdraft import ranks
 from blockdraft.console import progress
 from blockdraft.data.batches import Anchored, Batch
 from blockdraft.data.shards import Sample
+from blockdraft.draft.network import Draft
 from blockdraft.eval.measure import Measured, joined, with_and_without_loops
 from blockdraft.eval.replay import kept_guesses, whole_passes
 from blockdraft.inference.loop import Answer, Request
-from blockdraft.model.draft import Draft
-from blockdraft.model.target import Target
-from blockdraft.model.trace import traces
+from blockdraft.target.adapter import Target
+from blockdraft.target.trace import traces
 
 ANCHORS_AT_ONCE = 128
 PROBED = 8  # tokens of each answer that are compared with the target's own choice

@@ -14,7 +14,7 @@ from blockdraft.config import Sampling
 from blockdraft.eval.ties import first_difference, logits_along
 from blockdraft.inference.loop import Answer
 from blockdraft.inference.sampling import warp
-from blockdraft.model.target import Target
+from blockdraft.target.adapter import Target
 
 FALSE_ALARMS = 0.001  # how often a correct loop fails the distribution test
 FENCED = re.compile(r"^```(\w*)[ \t]*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)

@@ -8,11 +8,11 @@ from torch import Tensor
 from blockdraft.data.batches import Anchored, Batch, collate
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
+from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.eval.acceptance import loops
-from blockdraft.model.draft import Draft
-from blockdraft.model.target import Target
-from blockdraft.model.trace import top_tokens
+from blockdraft.target.adapter import Target
+from blockdraft.target.trace import top_tokens
 
 
 def block_states(draft: Draft, target: Target, batch: Batch, features: Tensor) -> Tensor:

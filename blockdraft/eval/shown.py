@@ -3,7 +3,7 @@
 from typing import Any
 
 from blockdraft.inference.loop import Answer
-from blockdraft.model.chat import Chat
+from blockdraft.target.chat import Chat
 
 PROMPT_TOKENS = 200  # the last ones
 ANSWER_TOKENS = 1024  # the first ones

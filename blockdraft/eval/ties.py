@@ -10,7 +10,7 @@ from torch import Tensor
 from blockdraft.config import Sampling
 from blockdraft.inference.loop import Answer
 from blockdraft.inference.sampling import Stream, draw, noise_keys, penalized, warp
-from blockdraft.model.target import Target
+from blockdraft.target.adapter import Target
 
 NUDGES = 16  # random ones, for a token at the edge of top-p
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.console import printable
+from blockdraft.draft.config import DraftConfig
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import atomic, check_version, read_json, write_json
 from blockdraft.formats.engines import ENGINES, TARGET_GGUF, Engine, Pairing, shell_line
 from blockdraft.formats.reading import locate_draft, read_keys
-from blockdraft.model.checkpoints import find
-from blockdraft.model.draft_config import DraftConfig
-from blockdraft.model.loading import explained, load_config, revision_of
+from blockdraft.target.loading import explained, load_config, revision_of
+from blockdraft.target.weights import find
 
 VERSION = 1
 FACTS, PAGE = "card.json", "README.md"

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from blockdraft.config import Storage
+from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.formats import dflash
-from blockdraft.model.draft import Draft
 from blockdraft.quant.plan import projections
 from blockdraft.quant.storage import fits_nvfp4, pack_fp8, pack_nvfp4, shared_scale
 

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import save_file
 from transformers import Qwen3Config
 
+from blockdraft.draft.config import DFlash2Config, DraftConfig
+from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.files import atomic, write_json
-from blockdraft.model.checkpoints import WEIGHTS
-from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import DFlash2Config, DraftConfig
-from blockdraft.model.identity import Identity
+from blockdraft.target.identity import Identity
+from blockdraft.target.weights import WEIGHTS
 
 VERSION = 1
 SHORTLIST = "shortlist.json"  # ours alone, and optional

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from blockdraft.config import Format, Sampling
+from blockdraft.draft.config import DraftConfig
 from blockdraft.formats.gguf_file import ROPE_KEYS
-from blockdraft.model.draft_config import DraftConfig
 
 # vLLM's own classes for these give no features, so transformers' classes run them. Those hand the
 # draft an embedding that is scaled already.

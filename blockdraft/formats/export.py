@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from blockdraft.config import Format
+from blockdraft.draft.config import check_shapes
+from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.files import check_writable, read_json
 from blockdraft.formats import dflash, gguf_file, speculators
@@ -12,10 +14,8 @@ from blockdraft.formats.card import Card
 from blockdraft.formats.compressed import Quantized, quantize
 from blockdraft.formats.engines import ENGINES, VLLM, Engine, shell_line, speculators_objection
 from blockdraft.formats.reading import load_draft, locate_draft, read_config
-from blockdraft.model.checkpoints import WEIGHTS
-from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import check_shapes
-from blockdraft.model.loading import load_config, load_shape, load_tokenizer, locate
+from blockdraft.target.loading import load_config, load_shape, load_tokenizer, locate
+from blockdraft.target.weights import WEIGHTS
 
 MARK = {"exported_by": "blockdraft"}
 

@@ -10,11 +10,11 @@ import gguf
 import torch
 from torch import Tensor
 
+from blockdraft.draft.config import DFlash2Config
+from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import atomic
 from blockdraft.formats.dflash import DFLASH, DFLASH2, config_to_json, stored_tensors
-from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import DFlash2Config
 
 ARCHITECTURE = "dflash"
 OWN_KEY = "blockdraft.json"  # what a folder holds beside the draft

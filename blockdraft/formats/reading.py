@@ -8,16 +8,16 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers.utils import cached_file
 
+from blockdraft.draft.config import DraftConfig
+from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import check_version, read_json
 from blockdraft.formats import gguf_file, speculators
 from blockdraft.formats.dflash import SHORTLIST, VERSION, Origin, config_from_json
-from blockdraft.model.checkpoints import find, read_tensors
-from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import DraftConfig
-from blockdraft.model.identity import Identity
-from blockdraft.model.loading import explained, locate
 from blockdraft.quant.storage import dequantized
+from blockdraft.target.identity import Identity
+from blockdraft.target.loading import explained, locate
+from blockdraft.target.weights import find, read_tensors
 
 
 def locate_draft(name: str, option: str) -> str:

@@ -3,9 +3,9 @@
 from dataclasses import asdict, fields
 from typing import Any
 
+from blockdraft.draft.config import DFlash2Config, DraftConfig
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import DFLASH, DFLASH2, config_to_json
-from blockdraft.model.draft_config import DFlash2Config, DraftConfig
 
 KIND = "speculators_model_type"
 ARCHITECTURES = {"dflash": DFLASH, "dflash2": DFLASH2}

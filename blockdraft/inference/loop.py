@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from blockdraft.draft.network import Draft
 from blockdraft.inference.copying import History
 from blockdraft.inference.costs import WIDTHS, Costs
 from blockdraft.inference.lattice import Lattice
@@ -14,10 +15,9 @@ from blockdraft.inference.planner import Plan, Planner, Start
 from blockdraft.inference.rules import Coupled
 from blockdraft.inference.step import Outcome, Row, Stepper, can_graph
 from blockdraft.inference.tree import Tree
-from blockdraft.model.cache import Span
-from blockdraft.model.draft import Draft
-from blockdraft.model.target import PREFILL_CHUNK, Target
-from blockdraft.model.trace import Trace
+from blockdraft.target.adapter import PREFILL_CHUNK, Target
+from blockdraft.target.cache import Span
+from blockdraft.target.trace import Trace
 
 GRAPHED_CAPACITY = 1024  # room to spare, so that later requests can use the same graphs
 SPECULATIVE_BATCH = 8  # with a block in each row, a few rows already fill a pass

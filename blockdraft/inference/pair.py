@@ -6,6 +6,8 @@ from typing import Any
 
 from blockdraft.config import LOW_PRECISIONS, Precision, Sampling
 from blockdraft.console import note
+from blockdraft.draft.config import check_shapes, other_target
+from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import Origin
 from blockdraft.formats.reading import load_draft, read_config
@@ -13,12 +15,10 @@ from blockdraft.inference.loop import Decoder
 from blockdraft.inference.planner import Planner
 from blockdraft.inference.proposer import Shortlist
 from blockdraft.inference.rules import rule_for
-from blockdraft.model.chat import Chat, Refused, read_template
-from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import check_shapes, other_target
-from blockdraft.model.loading import load_shape, load_target, load_tokenizer
-from blockdraft.model.packed import packed
-from blockdraft.model.target import Target
+from blockdraft.target.adapter import Target
+from blockdraft.target.chat import Chat, Refused, read_template
+from blockdraft.target.loading import load_shape, load_target, load_tokenizer
+from blockdraft.target.packed import packed
 
 
 def chat_for(

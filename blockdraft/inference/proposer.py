@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from blockdraft.model.cache import KVCache, Span
-from blockdraft.model.draft import Draft
-from blockdraft.model.packed import packed_linear
-from blockdraft.model.target import Target, shape_logits
+from blockdraft.draft.network import Draft
+from blockdraft.target.adapter import Target, shape_logits
+from blockdraft.target.cache import KVCache, Span
+from blockdraft.target.packed import packed_linear
 
 DFLASH_CANDIDATES = 64  # with no selector
 

@@ -19,7 +19,7 @@ from blockdraft.errors import InputError
 from blockdraft.inference.loop import SPECULATIVE_BATCH, Request
 from blockdraft.inference.pair import Pair
 from blockdraft.inference.text import Stops
-from blockdraft.model.chat import Message, Refused
+from blockdraft.target.chat import Message, Refused
 
 Prompt = str | list[Message] | list[int]
 

@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from blockdraft.draft.network import Draft
 from blockdraft.inference.graphs import Graphs
 from blockdraft.inference.lattice import Lattice
 from blockdraft.inference.proposer import Proposer, Shortlist
 from blockdraft.inference.rules import Coupled, Nodes
 from blockdraft.inference.sampling import gumbel, noise_keys, penalized
 from blockdraft.inference.tree import Tree, as_arrays
-from blockdraft.model.cache import KVCache, Span
-from blockdraft.model.draft import Draft
-from blockdraft.model.target import Target
-from blockdraft.model.trace import Trace
+from blockdraft.target.adapter import Target
+from blockdraft.target.cache import KVCache, Span
+from blockdraft.target.trace import Trace
 
 GRAPHED_ROWS = 16  # a larger batch hides the launches, and meets too many shapes
 GRAPHED_LENGTH = 256  # a graph attends to a multiple of this

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from blockdraft.errors import InputError
 from blockdraft.inference.loop import Answer
-from blockdraft.model.chat import Chat
+from blockdraft.target.chat import Chat
 
 SPARE_TOKENS = 8
 

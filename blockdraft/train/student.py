@@ -10,14 +10,14 @@ from blockdraft import ranks
 from blockdraft.data.batches import Batch
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
+from blockdraft.draft.config import DraftConfig
+from blockdraft.draft.heads import BlockConvolution
+from blockdraft.draft.network import Draft
 from blockdraft.eval.replay import block_states, kept_guesses
 from blockdraft.inference.rules import leading
-from blockdraft.model.dflash2 import BlockConvolution
-from blockdraft.model.draft import Draft
-from blockdraft.model.draft_config import DraftConfig
-from blockdraft.model.target import Target, shape_logits
 from blockdraft.quant.linear import QuantizedLinear
 from blockdraft.quant.storage import as_stored
+from blockdraft.target.adapter import Target, shape_logits
 from blockdraft.train.codebook import FactoredCodebook, spread_evenly, whiten
 from blockdraft.train.loss import TEACHER_TEMPERATURE, distillation_loss, slot_weights
 

@@ -10,9 +10,9 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from safetensors.torch import load_file, save_file
 
 from blockdraft import Speculator
+from blockdraft.draft.network import Draft
 from blockdraft.formats.dflash import Origin, save_draft
 from blockdraft.formats.reading import load_draft
-from blockdraft.model.draft import Draft
 from tests import tiny
 
 

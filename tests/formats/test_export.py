@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from blockdraft.draft.config import DFlash2Config
 from blockdraft.formats.dflash import Origin, save_draft
 from blockdraft.formats.reading import load_draft, read_config
-from blockdraft.model.draft_config import DFlash2Config
-from blockdraft.model.loading import load_target
+from blockdraft.target.loading import load_target
 from tests import tiny
 
 FORMATS = ["vllm", "sglang", "speculators", "gguf"]

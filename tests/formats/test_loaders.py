@@ -24,7 +24,7 @@ from blockdraft.formats.dflash import Origin, save_draft
 from blockdraft.formats.engines import ENGINES
 from blockdraft.formats.export import export_draft
 from blockdraft.formats.reading import load_draft, read_config
-from blockdraft.model.loading import load_target
+from blockdraft.target.loading import load_target
 from tests import tiny
 
 pytestmark = pytest.mark.slow

@@ -7,13 +7,13 @@ from accelerate.state import AcceleratorState
 
 from blockdraft.config import Sampling
 from blockdraft.data.mixture import Mixture
+from blockdraft.draft.attention import attend, block_sparse, visibility
 from blockdraft.inference.loop import Decoder, Request
 from blockdraft.inference.pair import for_decoding
 from blockdraft.inference.planner import Planner
 from blockdraft.inference.rules import rule_for
 from blockdraft.inference.step import Stepper
-from blockdraft.model.block_attention import attend, block_sparse, visibility
-from blockdraft.model.target import Target
+from blockdraft.target.adapter import Target
 from blockdraft.train.backends import Backend, FullyShard
 from blockdraft.train.launch import Launch
 from blockdraft.train.trainer import Recipe, Trainer

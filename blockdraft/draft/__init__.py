@@ -1,0 +1,1 @@
+"""The draft: its config, its network and its heads."""

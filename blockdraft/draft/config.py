@@ -1,0 +1,130 @@
+"""A draft's shape, and how one is derived for a target."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from blockdraft.config import DraftSettings
+from blockdraft.errors import InputError
+from blockdraft.target.shape import TargetShape
+
+TAPS = 5
+
+
+@dataclass(frozen=True)
+class DFlash2Config:
+    conv_kernel_size: int
+    conv_group_size: int
+    selector_rank: int
+    selector_top_k: int
+
+
+@dataclass(frozen=True)
+class DraftConfig:
+    hidden_size: int
+    vocab_size: int
+    num_target_layers: int | None  # some formats leave it out
+    target_layer_ids: tuple[int, ...]
+    block_size: int
+    mask_token_id: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_size: int
+    windows: tuple[int | None, ...]  # one per layer; None is full attention
+    rope_parameters: dict[str, Any]
+    context_limit: int
+    dflash2: DFlash2Config | None
+    is_causal: bool | None = False  # None makes sliding layers causal, and no others
+    attention_bias: bool = False
+    norm_eps: float = 1e-6
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    softcap: float | None = None
+
+    def causal_layers(self) -> list[bool]:
+        return [w is not None if self.is_causal is None else self.is_causal for w in self.windows]
+
+    def settings(self) -> DraftSettings:
+        """The settings that derive this shape."""
+        return DraftSettings(
+            architecture="dflash2" if self.dflash2 else "dflash",
+            block_size=self.block_size,
+            draft_layers=len(self.windows),
+            target_layer_ids=list(self.target_layer_ids),
+            mask_token_id=self.mask_token_id,
+        )
+
+
+def default_taps(layers: int) -> list[int]:
+    """Evenly spaced layers that stop short of the last, which transformers returns normed."""
+    first, last = (1, layers - 2) if layers > 3 else (0, max(0, layers - 2))
+    return sorted({round(first + i * (last - first) / (TAPS - 1)) for i in range(TAPS)})
+
+
+def spare_token(tokenizer: Any, vocab_size: int) -> int:
+    """A token that text is unlikely to hold. The draft tells its slots apart by position too."""
+    spare = [tokenizer.mask_token_id, *sorted(tokenizer.added_tokens_decoder, reverse=True)]
+    return next((i for i in spare if i is not None and i < vocab_size), vocab_size - 1)
+
+
+def default_dflash2(target: TargetShape, on_gpu: bool) -> DFlash2Config:
+    return DFlash2Config(
+        conv_kernel_size=2,
+        conv_group_size=next(size for size in (16, 8, 4, 2, 1) if target.hidden_size % size == 0),
+        selector_rank=min(256 if on_gpu else 128, target.hidden_size),
+        selector_top_k=min(16, target.vocab_size),
+    )
+
+
+def derive_config(
+    target: TargetShape, asked: DraftSettings, mask_token_id: int, on_gpu: bool
+) -> DraftConfig:
+    """Layers of the target's own shape. On a CPU, where compute is dear, one with half the MLP."""
+    taps = asked.target_layer_ids or default_taps(target.layers)
+    if len(set(taps)) < len(taps) or not all(0 <= tap < target.layers for tap in taps):
+        raise InputError(
+            f"--target-layer-ids must be distinct and between 0 and {target.layers - 1}."
+        )
+    if asked.mask_token_id is not None:
+        mask_token_id = asked.mask_token_id
+    if mask_token_id >= target.vocab_size:
+        raise InputError(f"--mask-token-id must be below {target.vocab_size}, the vocabulary size.")
+    depth = min(5, max(1, target.layers // 6)) if on_gpu else 1
+    return DraftConfig(
+        hidden_size=target.hidden_size,
+        vocab_size=target.vocab_size,
+        num_target_layers=target.layers,
+        target_layer_ids=tuple(taps),
+        block_size=asked.block_size or (16 if on_gpu else 8),
+        mask_token_id=mask_token_id,
+        heads=target.heads,
+        kv_heads=target.kv_heads,
+        head_dim=target.head_dim,
+        mlp_size=target.mlp_size if on_gpu else target.mlp_size // 2,
+        windows=(None,) * (asked.draft_layers or depth),
+        rope_parameters={"rope_theta": target.rope_theta, "rope_type": "default"},
+        context_limit=target.context_limit,
+        dflash2=None if asked.architecture == "dflash" else default_dflash2(target, on_gpu),
+        output_multiplier=target.output_multiplier,
+        softcap=target.softcap,
+    )
+
+
+def other_target(draft: str, target: str, reason: str) -> InputError:
+    return InputError(
+        f"The draft {draft} was made for another target than {target}: {reason}. "
+        "Name its own with --target, or train a draft for this one."
+    )
+
+
+def check_shapes(draft: str, config: DraftConfig, target: str, shape: TargetShape) -> None:
+    for what, needed, found in (
+        ("hidden size", config.hidden_size, shape.hidden_size),
+        ("vocabulary size", config.vocab_size, shape.vocab_size),
+        ("layer count", config.num_target_layers, shape.layers),
+    ):
+        if needed not in (None, found):
+            raise other_target(draft, target, f"it needs {what} {needed}, not {found}")
+    if not all(0 <= tap < shape.layers for tap in config.target_layer_ids):
+        taps = list(config.target_layer_ids)
+        raise other_target(draft, target, f"it reads the layers {taps} of {shape.layers}")

@@ -1,1 +1,0 @@
-"""The target adapter and the draft network."""

@@ -1,0 +1,1 @@
+"""Users' files and repositories, read into conversations. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""The adapter that runs a transformers model as a target."""

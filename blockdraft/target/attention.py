@@ -1,0 +1,90 @@
+"""The target's attention, over our cache.
+
+transformers lets a model's attention be swapped for a function. Ours owns the cache and the mask,
+so one piece of code gives every family rows of different lengths and a free rollback.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from blockdraft.target.cache import KVCache, Span
+
+NAME = "blockdraft"
+
+
+@dataclass
+class Pass:
+    """What all layers of one forward pass share."""
+
+    span: Span
+    cache: KVCache | None
+    windows: list[int | None]  # each layer's sliding window
+    masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
+        """The additive mask: a token sees those that lead to it. [batch, 1, groups * width, end]"""
+        if (window, groups) not in self.masks:
+            span, positions = self.span, self.span.positions[:, None, :, None]
+            keys = torch.arange(span.end, device=positions.device).expand(len(positions), -1)
+            hidden = keys[:, None, None] > span.slots[:, None, :, None]
+            if span.ancestors is not None:
+                own = span.slots[:, None, None].expand_as(span.ancestors[:, None])
+                hidden.scatter_(-1, own, ~span.ancestors[:, None])
+                keys = keys.scatter(-1, span.slots, span.positions)
+            if window is not None:
+                hidden |= keys[:, None, None] <= positions - window
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self.masks[window, groups] = mask.repeat(1, 1, groups, 1)
+        return self.masks[window, groups]
+
+
+def attend(
+    module: Any,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    blockdraft_pass: Pass,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,  # attention sinks: a logit for each head, with no value
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """[batch, heads, width, dim] -> [batch, width, heads, dim]"""
+    layer = module.layer_idx
+    span, cache = blockdraft_pass.span, blockdraft_pass.cache
+    window = blockdraft_pass.windows[layer]
+    batch, heads, width, dim = queries.shape
+    if cache is not None:
+        cache.write(layer, span, keys, values)
+        keys, values = cache.read(layer, span)
+    is_plain = softcap is None and s_aux is None
+    if is_plain and span.end == width <= (window or width):
+        mixed = scaled_dot_product_attention(
+            queries, keys, values, is_causal=True, scale=scaling, enable_gqa=True
+        )
+        return mixed.transpose(1, 2).contiguous(), None
+
+    # Heads that share keys become extra query rows, so the cache is read once and never copied.
+    groups = heads // keys.shape[1]
+    queries = queries.reshape(batch, -1, groups * width, dim)
+    mask = blockdraft_pass.mask(window, groups, queries.dtype)
+    if is_plain:
+        mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
+    else:
+        scores = queries @ keys.mT * (scaling or dim**-0.5)
+        scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + mask
+        if s_aux is not None:
+            sinks = s_aux.view(-1, groups).repeat_interleave(width, dim=1)[None, :, :, None]
+            scores = torch.cat([scores, sinks.expand(batch, -1, -1, -1)], dim=-1)
+        mixed = scores.softmax(dim=-1)[..., : keys.shape[2]] @ values
+    return mixed.reshape(batch, heads, width, -1).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(NAME, attend)

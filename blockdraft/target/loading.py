@@ -1,0 +1,147 @@
+"""Find a target's files and load them, with no pickle and no remote code."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from blockdraft import ranks
+from blockdraft.config import LOW_PRECISIONS, Precision
+from blockdraft.console import note
+from blockdraft.errors import InputError, first_line
+from blockdraft.target.adapter import Target
+from blockdraft.target.shape import TargetShape
+from blockdraft.target.weights import find, float_quantization, load_dequantized
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+BF16_PAYS_FROM = 256  # hidden size
+
+
+def default_device() -> torch.device:
+    if not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """Of the target. The low precisions concern only a draft's training."""
+    if precision == "auto" or precision in LOW_PRECISIONS:
+        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if fast else torch.float32
+    if precision not in ("fp32", "bf16"):
+        raise InputError(
+            f"--precision must be one of {', '.join(get_args(Precision))}, not {precision!r}."
+        )
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def trains_in_bf16(precision: Precision, target: Target) -> bool:
+    """On a CPU `auto` keeps the target in fp32 for exact text, which a draft has no need of."""
+    if precision in ("fp32", "bf16") or target.device.type != "cpu":
+        return target.dtype == torch.bfloat16
+    units = torch.cpu.get_capabilities()
+    has_units = bool(units.get("avx512_bf16") or units.get("amx_bf16"))
+    return has_units and target.shape.hidden_size >= BF16_PAYS_FROM
+
+
+def locate(name: str, option: str) -> str:
+    """A folder's absolute path, or a hub name as it is."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        if not (path / "config.json").is_file():
+            raise InputError(f"{name} has no config.json. Give {option} a model's own folder.")
+        return str(path.resolve())
+    if path.exists() or not HUB_NAME.fullmatch(name):
+        raise InputError(f"{name} is not a folder. Give {option} a model folder or a hub name.")
+    return name
+
+
+@contextmanager
+def explained(name: str, option: str) -> Iterator[None]:
+    """Turn a library's failure to find or read a model into bad input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except ImportError as error:
+        raise InputError(
+            f"Cannot load {name}: {first_line(error)}. Install it, or give {option} other weights."
+        ) from error
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot load {name}: {first_line(error)}. "
+            f"Give {option} a folder or a hub name with safetensors weights."
+        ) from error
+
+
+def load_config(name: str) -> Any:
+    with explained(name, "--target"):
+        return AutoConfig.from_pretrained(locate(name, "--target"), trust_remote_code=False)
+
+
+def revision_of(name: str) -> str | None:
+    """The commit of a hub model. A folder has none."""
+    with explained(name, "--target"):
+        found = None if Path(name).is_dir() else find(name, "config.json")
+    return found.parent.name if found else None
+
+
+def load_shape(name: str) -> TargetShape:
+    return TargetShape.of(name, load_config(name))
+
+
+def count_weights(name: str) -> int:
+    """From the config alone."""
+    with explained(name, "--target"), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(load_config(name)).num_parameters()
+
+
+def load_tokenizer(name: str) -> Any:
+    with explained(name, "--target"):
+        tokenizer = AutoTokenizer.from_pretrained(locate(name, "--target"), trust_remote_code=False)
+    if not tokenizer("Some text", add_special_tokens=False)["input_ids"]:
+        raise InputError(f"{name} has no tokenizer. Add its tokenizer files to the folder.")
+    return tokenizer
+
+
+def load_model(name: str, dtype: torch.dtype | str) -> Any:
+    """On the CPU. With the dtype "auto", unquantized weights are only mapped."""
+    location, config = locate(name, "--target"), load_config(name)
+    with explained(name, "--target"):
+        if (stated := float_quantization(location, config)) is not None:
+            note(f"The quantized weights of {name} are widened, and its activations stay whole.")
+            model, report = load_dequantized(location, config, stated, dtype)
+        else:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                location,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+    if report["missing_keys"]:
+        raise InputError(
+            f"{name} lacks the weight {min(report['missing_keys'])}, which would be left random. "
+            "Give --target a whole causal language model."
+        )
+    if scales := [key for key in report["unexpected_keys"] if "weight_scale" in key]:
+        raise InputError(
+            f"{name} holds {min(scales)}, but its config.json does not say how it is quantized. "
+            "Restore its quantization_config."
+        )
+    return model
+
+
+def load_target(
+    name: str, precision: Precision = "auto", sharded: bool = False, generic: bool = False
+) -> Target:
+    if sharded and ranks.count() == 1:
+        raise InputError("--shard-target needs several processes. Start with `accelerate launch`.")
+    name, device = locate(name, "--target"), default_device()
+    return Target(load_model(name, pick_dtype(precision, device)), name, device, sharded, generic)
