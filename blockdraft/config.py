@@ -21,6 +21,46 @@ EngineName = Literal["vllm", "sglang", "llama.cpp"]
 Verify = Literal["coupled", "rejection", "tokenwise"]
 
 
+@dataclass(frozen=True)
+class DeviceDefaults:
+    """The defaults that differ between a CPU and a GPU. Both the code and the help read them."""
+
+    max_new_tokens: int  # of prepare
+    batch_size: int  # of prepare
+    block_size: int
+    global_batch: int
+    anchors: int
+    learning_rate: float
+    loss_vocabulary: int
+    checkpoint_every: int
+
+
+CPU_DEFAULTS = DeviceDefaults(
+    max_new_tokens=128,
+    batch_size=96,
+    block_size=8,
+    global_batch=16,
+    anchors=12,
+    learning_rate=2e-3,
+    loss_vocabulary=4096,
+    checkpoint_every=250,
+)
+GPU_DEFAULTS = DeviceDefaults(
+    max_new_tokens=1024,
+    batch_size=256,
+    block_size=16,
+    global_batch=32,
+    anchors=128,
+    learning_rate=1e-3,
+    loss_vocabulary=32768,
+    checkpoint_every=500,
+)
+
+
+def defaults_for(on_gpu: bool) -> DeviceDefaults:
+    return GPU_DEFAULTS if on_gpu else CPU_DEFAULTS
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
