@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -104,7 +105,7 @@ def lock(folder: Path, stack: ExitStack) -> None:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Change --out.") from error
     for stage in (".", "data", "features", "checkpoints", "draft", "source-*", "source-*/*"):
         for leftover in folder.glob(f"{stage}/.*.*.partial"):
-            leftover.unlink()
+            shutil.rmtree(leftover)
 
 
 def check_shared(folder: Path) -> None:
