@@ -18,6 +18,7 @@ Library = Literal["transformer-engine", "torchao"]
 Storage = Literal["fp8", "nvfp4"]
 Format = Literal["vllm", "sglang", "speculators", "gguf", "fp8", "nvfp4"]
 EngineName = Literal["vllm", "sglang", "llama.cpp"]
+Architecture = Literal["dflash", "dflash2"]
 Verify = Literal["coupled", "rejection", "tokenwise"]
 
 
@@ -207,7 +208,7 @@ class PrepareSettings(Settings):
 
 @dataclass(frozen=True)
 class DraftSettings(Settings):
-    architecture: Literal["dflash", "dflash2"] | None = setting(None, "dflash2 by default")
+    architecture: Architecture | None = setting(None, "dflash2 by default")
     block_size: int | None = setting(None, "the anchor plus its guesses", least=2, most=64)
     draft_layers: int | None = setting(None, "the draft's depth", least=1, most=64)
     target_layer_ids: list[int] | None = setting(None, "the target layers that give features")

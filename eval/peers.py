@@ -35,7 +35,7 @@ def with_transformers(
 def with_dflash(draft: str, model: Any, target: Target, temperature: float) -> Generate:
     from dflash import model as package
 
-    kind = package.DFlash2DraftModel if read_config(draft)[0].dflash2 else package.DFlashDraftModel
+    kind = package.DFlash2DraftModel if read_config(draft)[0].head else package.DFlashDraftModel
     network, stops = kind.from_pretrained(draft, dtype=target.dtype), list(target.stop_ids)
     decode = partial(package.dflash_generate, network.to(target.device), model)
 

@@ -17,7 +17,6 @@ from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
 from blockdraft.draft.config import DraftConfig
 from blockdraft.draft.network import Draft
-from blockdraft.eval.replay import block_states
 from blockdraft.target.loading import trains_in_bf16
 from blockdraft.train.loss import slot_weights
 
@@ -30,7 +29,9 @@ class Baseline:
         self.features, self.data, self.rate, self.steps = features, data, rate, 0
         target = features.target
         torch.manual_seed(0)
-        self.draft = Draft(replace(config, dflash2=None, mlp_size=target.shape.mlp_size))
+        self.draft = Draft(
+            replace(config, head=None, convolution=None, mlp_size=target.shape.mlp_size)
+        )
         for module in self.draft.modules():
             if isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=0.02)
@@ -41,13 +42,18 @@ class Baseline:
 
     def step(self, progress: float) -> None:
         """`progress` is the share of the time that is spent."""
-        target, block = self.features.target, self.draft.config.block_size
+        target, block = self.features.target, self.draft.config.guesses
         drawn = draw_step(self.data, 0, self.steps, SEQUENCES, ANCHORS)
         for items in micro_batches(drawn, SEQUENCES):
             batch = collate(items, self.features, block)
             weights = (slot_weights(block).to(target.device) * batch.trained)[batch.trained]
             with torch.autocast(target.device.type, torch.bfloat16, enabled=self.in_bf16):
-                states = block_states(self.draft, target, batch, batch.features.float())
+                states = self.draft(
+                    target.embedding,
+                    batch.anchor_tokens,
+                    batch.anchors,
+                    self.draft.context(batch.features.float()),
+                )
                 logits = states[batch.trained] @ self.head.T
                 losses = cross_entropy(logits, batch.top_ids[batch.trained][:, 0], reduction="none")
             (losses @ weights / weights.sum()).backward()

@@ -27,11 +27,12 @@ from blockdraft.formats.export import export_draft
 from blockdraft.formats.reading import load_draft
 from blockdraft.inference.pair import for_decoding
 from blockdraft.quant.emulation import Emulation
-from blockdraft.quant.linear import Treatment
-from blockdraft.quant.plan import QuantPlan
+from blockdraft.quant.linear import QuantConfig
 from blockdraft.target.loading import load_target, load_tokenizer, trains_in_bf16
 from blockdraft.train.backends import Backend
+from blockdraft.train.initialization import initialize
 from blockdraft.train.launch import Launch
+from blockdraft.train.precision import QuantPlan
 from blockdraft.train.student import Student
 from blockdraft.train.trainer import CPU_RECIPE, Trainer
 
@@ -43,7 +44,7 @@ class Variant:
     precision: Precision
     seed: int = 0
     off: tuple[str, ...] = ()  # NVFP4's stabilizers
-    fc: Treatment | None = None
+    fc: QuantConfig | None = None
     finish: float = 0.0
     exports: list[Storage] = field(default_factory=list)
 
@@ -57,8 +58,8 @@ VARIANTS = {
     "fp8-nvfp4": Variant("fp8-nvfp4"),
     "fp32, seed 1": Variant("fp32", 1),
     "fp32, seed 2": Variant("fp32", 2),
-    "nvfp4, no stabilizer": Variant("nvfp4", off=STABILIZERS, fc=Treatment(Emulation("nvfp4"))),
-    "nvfp4, no care for fc": Variant("nvfp4", fc=Treatment(Emulation("nvfp4"))),
+    "nvfp4, no stabilizer": Variant("nvfp4", off=STABILIZERS, fc=QuantConfig(Emulation("nvfp4"))),
+    "nvfp4, no care for fc": Variant("nvfp4", fc=QuantConfig(Emulation("nvfp4"))),
     "nvfp4, no stochastic rounding": Variant("nvfp4", off=("stochastic",)),
     "nvfp4, no Hadamard transform": Variant("nvfp4", off=("hadamard",)),
     "nvfp4, no square blocks": Variant("nvfp4", off=("square_weights",)),
@@ -70,8 +71,8 @@ def plan_for(variant: Variant, student: Student) -> QuantPlan:
     settings = QuantSettings(emulate=variant.precision != "fp32")
     plan = QuantPlan.of(student.draft, variant.precision, settings, student.target.device)
     off: dict[str, Any] = dict.fromkeys(variant.off, False)
-    treatments = (plan.treatments | ({"fc": variant.fc} if variant.fc else {})).items()
-    return QuantPlan({n: replace(t, emulation=replace(t.emulation, **off)) for n, t in treatments})
+    configs = (plan.configs | ({"fc": variant.fc} if variant.fc else {})).items()
+    return QuantPlan({n: replace(t, emulation=replace(t.emulation, **off)) for n, t in configs})
 
 
 def train(
@@ -83,7 +84,7 @@ def train(
     student = Student(config, target, recipe.loss_vocabulary, in_bf16)
     plan = plan_for(variant, student)
     plan.apply(student.draft)
-    student.calibrate(samples, features)
+    initialize(student, samples, features)
     backend = Backend(student, Accelerator(cpu=target.device.type == "cpu"), Launch())
     trainer = Trainer(backend, features, recipe, 4, variant.finish)
     data = Mixture([samples])

@@ -19,6 +19,7 @@ from blockdraft.data.shards import Manifest, Samples
 from blockdraft.draft.config import derive_config
 from blockdraft.target.loading import load_target, trains_in_bf16
 from blockdraft.train.backends import Backend
+from blockdraft.train.initialization import initialize
 from blockdraft.train.launch import Launch
 from blockdraft.train.student import Student
 from blockdraft.train.trainer import CPU_RECIPE, Trainer
@@ -51,7 +52,7 @@ def main() -> None:
     caches, samples = [options.data / "features"], Samples([options.data / "data"])
     features = Features(target, config.target_layer_ids, caches, FeatureSettings("cache"))
     student = Student(config, target, recipe.loss_vocabulary, trains_in_bf16("auto", target))
-    student.calibrate(samples, features)
+    initialize(student, samples, features)
     trainer = Trainer(Backend(student, Accelerator(cpu=True), Launch()), features, recipe, 4)
     data, steps = Mixture([samples]), range(2, 2 + options.steps)
     trainer.step(data, 0, None)

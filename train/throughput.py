@@ -23,11 +23,12 @@ from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample
 from blockdraft.draft.config import derive_config
-from blockdraft.quant.plan import QuantPlan
 from blockdraft.target.adapter import Target
 from blockdraft.target.loading import default_device, pick_dtype, trains_in_bf16
 from blockdraft.train.backends import Backend
+from blockdraft.train.initialization import initialize
 from blockdraft.train.launch import Launch
+from blockdraft.train.precision import QuantPlan
 from blockdraft.train.student import Student
 from blockdraft.train.tracking import peak_memory_gb
 from blockdraft.train.trainer import GPU_RECIPE, Recipe, Trainer
@@ -59,7 +60,7 @@ def useful_flops(student: Student, layer_weights: int, item: Anchored) -> float:
     """With `layer_weights` 0, the target's features come from a cache."""
     config, shape = student.draft.config, student.target.shape
     hidden, layers, width = config.hidden_size, len(config.windows), config.heads * config.head_dim
-    rows, trained = item.slots(config.block_size)
+    rows, trained = item.slots(config.guesses)
     length, context = int(rows.max()) + 1, int(item.anchors[-1])
     slots = len(item.anchors) * config.block_size
     seen = config.block_size * int((item.anchors + config.block_size).sum())  # query-key pairs
@@ -104,7 +105,7 @@ def random_trainer(
     samples = [Sample(each, length // 2) for each in ids]
     unused = Path(tempfile.gettempdir(), "no-cache")
     features = Features(target, shape.target_layer_ids, [unused], FeatureSettings("live"))
-    student.calibrate(samples, features)
+    initialize(student, samples, features)
     backend = Backend(student, Accelerator(cpu=target.device.type == "cpu"), Launch())
     return Trainer(backend, features, recipe, micro_batch), Mixture([samples])
 

@@ -1,6 +1,6 @@
 """Anchor batches. What a step trains on follows from the seed and the step, never the rank."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,25 +19,59 @@ TOKENS_PER_PASS = 16_384  # with padding; a longer sequence goes alone
 
 @dataclass(frozen=True)
 class Anchored:
-    """A sample with the anchors drawn for it. Slot k of a block predicts token anchor + k."""
+    """A sample with the anchors drawn for it. Guess k of a block is for token anchor + k."""
 
     sample: Sample
     anchors: Tensor  # [anchors], sorted
 
-    def slots(self, block_size: int) -> tuple[Tensor, Tensor]:
-        """Each guess's teacher row, and whether it lies in the answer. [anchors, block - 1]"""
-        rows = self.anchors[:, None] + torch.arange(block_size - 1)
+    @classmethod
+    def everywhere(cls, sample: Sample) -> "Anchored":
+        """With an anchor at each token of the answer that has a successor."""
+        return cls(sample, torch.arange(sample.start, len(sample.ids) - 1))
+
+    @property
+    def remaining(self) -> Tensor:
+        """How many tokens of the answer follow each anchor."""
+        return len(self.sample.ids) - 1 - self.anchors
+
+    def slots(self, guesses: int) -> tuple[Tensor, Tensor]:
+        """The position before each guess, where the target's logits predict it, and whether the
+        guess lies in the answer. [anchors, guesses] each"""
+        rows = self.anchors[:, None] + torch.arange(guesses)
         last = len(self.sample.ids) - 2
         return rows.clamp(max=last), rows <= last
 
 
 class Batch(NamedTuple):
     features: Tensor  # [batch, length, taps * hidden]
-    anchors: Tensor  # [batch, anchors]
-    previous: Tensor  # [batch, anchors, slots]: the token before each slot, the anchor's first
-    trained: Tensor  # [batch, anchors, slots]: false for padding and past the answer's end
-    top_ids: Tensor  # [batch, anchors, slots, top]
-    top_logits: Tensor  # [batch, anchors, slots, top]
+    anchors: Tensor  # [batch, anchors]: their positions
+    remaining: Tensor  # [batch, anchors]: tokens of the answer after each, and 0 for padding
+    previous: Tensor  # [batch, anchors, guesses]: the answer's token before each guess
+    trained: Tensor  # [batch, anchors, guesses]: false for padding and past the answer's end
+    top_ids: Tensor  # [batch, anchors, guesses, top]: the target's likeliest tokens
+    top_logits: Tensor  # [batch, anchors, guesses, top]
+
+    @classmethod
+    def of(cls, item: Anchored, features: Tensor, top_ids: Tensor, top_logits: Tensor) -> "Batch":
+        """One sample's tensors, without the batch axis. `stack` adds it."""
+        rows, trained = item.slots(guesses=top_ids.shape[1])
+        previous = item.sample.ids[rows]
+        return cls(features, item.anchors, item.remaining, previous, trained, top_ids, top_logits)
+
+    @classmethod
+    def stack(cls, rows: Sequence["Batch"], device: torch.device) -> "Batch":
+        columns = zip(*rows, strict=True)
+        return cls(*(pad_sequence(list(each), batch_first=True).to(device) for each in columns))
+
+    @property
+    def anchor_tokens(self) -> Tensor:
+        return self.previous[..., 0]
+
+    def split(self, anchors: int) -> Iterator["Batch"]:
+        """Into parts with this many anchors each, and the same features."""
+        features, *by_anchor = self
+        for start in range(0, self.anchors.shape[1], anchors):
+            yield Batch(features, *(each[:, start : start + anchors] for each in by_anchor))
 
 
 def draw_step(data: Mixture, seed: int, step: int, sequences: int, anchors: int) -> list[Anchored]:
@@ -56,26 +90,34 @@ def micro_batches(items: Sequence[Anchored], size: int) -> list[list[Anchored]]:
 
     Every rank gets the same number of groups, some perhaps empty, since each pass is collective.
     """
-    waiting, groups = sorted(items, key=lambda item: -len(item.sample.ids)), []
+    waiting = sorted(items, key=lambda item: -len(item.sample.ids))
+    groups = []
     while waiting:
-        count = ranks.count() * max(1, min(size, TOKENS_PER_PASS // len(waiting[0].sample.ids)))
+        fitting = TOKENS_PER_PASS // len(waiting[0].sample.ids)
+        count = ranks.count() * max(1, min(size, fitting))
         groups.append(list(ranks.share(waiting[:count])))
         del waiting[:count]
     return groups
 
 
-def collate(items: Sequence[Anchored], features: Features, block_size: int) -> Batch:
-    # In place of nothing, an anchor that trains nothing keeps the shapes whole.
-    idle = Anchored(Sample(torch.tensor([0, 0]), 1), torch.tensor([1]))
-    items = [item if len(item.anchors) else idle for item in items] or [idle]
-    slots = [item.slots(block_size) for item in items]
-    uniques = [rows.unique(return_inverse=True) for rows, _ in slots]
+def collate(items: Sequence[Anchored], features: Features, guesses: int) -> Batch:
+    """Fetch the target's features and logits for these samples, and pad them to one batch."""
+    # A rank with nothing to do still makes the pass, on an anchor that trains nothing.
+    padding = Anchored(Sample(torch.tensor([0, 0]), 1), torch.tensor([1]))
+    items = [item if len(item.anchors) else padding for item in items] or [padding]
+
+    wanted = []
+    indices = []
+    for item in items:
+        rows, _ = item.slots(guesses)
+        unique_rows, index = rows.unique(return_inverse=True)  # blocks overlap
+        wanted.append((item.sample, unique_rows))
+        indices.append(index)
     with features.target.in_step():
-        traces = features.get([(i.sample, u[0]) for i, u in zip(items, uniques, strict=True)])
+        traces = features.get(wanted)
+
     parts = []
-    for item, (rows, trained), (_, index), trace in zip(items, slots, uniques, traces, strict=True):
+    for item, index, trace in zip(items, indices, traces, strict=True):
         context = trace.features[: item.anchors[-1]]
-        tops = trace.top_ids[index], trace.top_logits[index]
-        parts.append((context, item.anchors, item.sample.ids[rows], trained, *tops))
-    columns = (pad_sequence(list(column), batch_first=True) for column in zip(*parts, strict=True))
-    return Batch(*(column.to(features.target.device) for column in columns))
+        parts.append(Batch.of(item, context, trace.top_ids[index], trace.top_logits[index]))
+    return Batch.stack(parts, features.target.device)

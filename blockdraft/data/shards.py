@@ -43,6 +43,10 @@ class Sample:
     def prompt(self) -> list[int]:
         return self.ids[: self.start].tolist()
 
+    @property
+    def answer(self) -> list[int]:
+        return self.ids[self.start :].tolist()
+
 
 @dataclass
 class Manifest:

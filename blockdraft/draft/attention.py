@@ -1,19 +1,52 @@
-"""Which keys a draft's block may see, and attention under that mask."""
+"""Attention for blocks: rotary positions, which keys a block may see, and the kernel."""
 
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import Qwen3Config
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+
+from blockdraft.draft.config import DraftConfig
 
 Mask = Tensor | BlockMask
+Angles = tuple[Tensor, Tensor]  # cosines and sines, each [batch, 1, length, dim]
 
 # Below these sizes, there are too few tiles to skip for compiling a kernel to pay.
 SPARSE_QUERIES = 512
 SPARSE_KEYS = 8192
+
+
+class Rotary(nn.Module):
+    frequency_bits: Tensor
+
+    def __init__(self, config: DraftConfig) -> None:
+        super().__init__()
+        reference = Qwen3RotaryEmbedding(
+            Qwen3Config(
+                head_dim=config.head_dim,
+                rope_parameters=dict(config.rope_parameters),
+                max_position_embeddings=config.context_limit,
+            )
+        )
+        self.scale = reference.attention_scaling
+        # Held as integers, the frequencies follow the module's device but never its dtype.
+        bits = reference.inv_freq.detach().repeat(2).view(torch.int32)
+        self.register_buffer("frequency_bits", bits, persistent=False)
+
+    def forward(self, positions: Tensor) -> Angles:
+        angles = positions[:, None, :, None] * self.frequency_bits.view(torch.float32)
+        return angles.cos() * self.scale, angles.sin() * self.scale
+
+
+def rotate(heads: Tensor, angles: Angles) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    turned = heads * angles[0] + torch.cat([-second, first], dim=-1) * angles[1]
+    return turned.to(heads.dtype)
 
 
 def visibility(
@@ -24,7 +57,8 @@ def visibility(
     [batch, anchors], [batch] -> [batch, 1, anchors * block, length + anchors * block]
     """
     index = torch.arange(anchors.shape[1] * block, device=anchors.device)
-    owner, slot = index // block, index % block
+    owner = index // block  # the block that each slot belongs to
+    slot = index % block
     starts = anchors[:, owner, None]
     context_age = starts - torch.arange(length, device=anchors.device)
     block_age = slot[:, None] - slot
@@ -61,7 +95,8 @@ def flex_kernel(on_gpu: bool) -> Callable[..., Any]:
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
     """[batch, heads, width, dim], with keys and values [batch, kv heads, length, dim]"""
     groups = queries.shape[1] // keys.shape[1]
-    keys, values = (each.repeat_interleave(groups, dim=1) for each in (keys, values))
+    keys = keys.repeat_interleave(groups, dim=1)
+    values = values.repeat_interleave(groups, dim=1)
     if isinstance(mask, Tensor):
         return scaled_dot_product_attention(queries, keys, values, mask)
     kernel = flex_kernel(queries.is_cuda)

@@ -1,9 +1,9 @@
 """A draft's shape, and how one is derived for a target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from blockdraft.config import DraftSettings
+from blockdraft.config import Architecture, DraftSettings, defaults_for
 from blockdraft.errors import InputError
 from blockdraft.target.shape import TargetShape
 
@@ -11,11 +11,15 @@ TAPS = 5
 
 
 @dataclass(frozen=True)
-class DFlash2Config:
-    conv_kernel_size: int
-    conv_group_size: int
-    selector_rank: int
-    selector_top_k: int
+class ConvolutionConfig:
+    kernel_size: int
+    group_size: int  # channels that share the input-dependent part of a kernel
+
+
+@dataclass(frozen=True)
+class SelectorConfig:
+    rank: int
+    top_k: int  # how many of a slot's likeliest tokens it scores
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class DraftConfig:
     hidden_size: int
     vocab_size: int
     num_target_layers: int | None  # some formats leave it out
-    target_layer_ids: tuple[int, ...]
+    target_layer_ids: tuple[int, ...]  # the taps
     block_size: int
     mask_token_id: int
     heads: int
@@ -33,7 +37,8 @@ class DraftConfig:
     windows: tuple[int | None, ...]  # one per layer; None is full attention
     rope_parameters: dict[str, Any]
     context_limit: int
-    dflash2: DFlash2Config | None
+    convolution: ConvolutionConfig | None = None
+    head: SelectorConfig | None = None
     is_causal: bool | None = False  # None makes sliding layers causal, and no others
     attention_bias: bool = False
     norm_eps: float = 1e-6
@@ -41,13 +46,28 @@ class DraftConfig:
     output_multiplier: float = 1.0
     softcap: float | None = None
 
+    @property
+    def architecture(self) -> Architecture:
+        return "dflash" if self.head is None else "dflash2"
+
+    @property
+    def guesses(self) -> int:
+        """How many tokens a block guesses. Its first slot holds the anchor."""
+        return self.block_size - 1
+
+    def with_guesses(self, guesses: int) -> "DraftConfig":
+        """The same draft with a longer or shorter block."""
+        return replace(self, block_size=self.block_size + guesses - self.guesses)
+
     def causal_layers(self) -> list[bool]:
-        return [w is not None if self.is_causal is None else self.is_causal for w in self.windows]
+        if self.is_causal is None:
+            return [window is not None for window in self.windows]
+        return [self.is_causal] * len(self.windows)
 
     def settings(self) -> DraftSettings:
         """The settings that derive this shape."""
         return DraftSettings(
-            architecture="dflash2" if self.dflash2 else "dflash",
+            architecture=self.architecture,
             block_size=self.block_size,
             draft_layers=len(self.windows),
             target_layer_ids=list(self.target_layer_ids),
@@ -57,29 +77,34 @@ class DraftConfig:
 
 def default_taps(layers: int) -> list[int]:
     """Evenly spaced layers that stop short of the last, which transformers returns normed."""
-    first, last = (1, layers - 2) if layers > 3 else (0, max(0, layers - 2))
+    first = 1 if layers > 3 else 0
+    last = max(0, layers - 2)
     return sorted({round(first + i * (last - first) / (TAPS - 1)) for i in range(TAPS)})
 
 
 def spare_token(tokenizer: Any, vocab_size: int) -> int:
-    """A token that text is unlikely to hold. The draft tells its slots apart by position too."""
+    """A token that text is unlikely to hold, to serve as the mask. Any other would do too."""
     spare = [tokenizer.mask_token_id, *sorted(tokenizer.added_tokens_decoder, reverse=True)]
     return next((i for i in spare if i is not None and i < vocab_size), vocab_size - 1)
 
 
-def default_dflash2(target: TargetShape, on_gpu: bool) -> DFlash2Config:
-    return DFlash2Config(
-        conv_kernel_size=2,
-        conv_group_size=next(size for size in (16, 8, 4, 2, 1) if target.hidden_size % size == 0),
-        selector_rank=min(256 if on_gpu else 128, target.hidden_size),
-        selector_top_k=min(16, target.vocab_size),
+def with_architecture(config: DraftConfig, architecture: Architecture, on_gpu: bool) -> DraftConfig:
+    """Add to a DFlash draft what this architecture has beyond it."""
+    if architecture == "dflash":
+        return config
+    group_size = next(size for size in (16, 8, 4, 2, 1) if config.hidden_size % size == 0)
+    rank = min(256 if on_gpu else 128, config.hidden_size)
+    return replace(
+        config,
+        convolution=ConvolutionConfig(kernel_size=2, group_size=group_size),
+        head=SelectorConfig(rank, top_k=min(16, config.vocab_size)),
     )
 
 
 def derive_config(
     target: TargetShape, asked: DraftSettings, mask_token_id: int, on_gpu: bool
 ) -> DraftConfig:
-    """Layers of the target's own shape. On a CPU, where compute is dear, one with half the MLP."""
+    """Layers of the target's own shape. On a CPU, to save compute, one with half the MLP."""
     taps = asked.target_layer_ids or default_taps(target.layers)
     if len(set(taps)) < len(taps) or not all(0 <= tap < target.layers for tap in taps):
         raise InputError(
@@ -90,12 +115,12 @@ def derive_config(
     if mask_token_id >= target.vocab_size:
         raise InputError(f"--mask-token-id must be below {target.vocab_size}, the vocabulary size.")
     depth = min(5, max(1, target.layers // 6)) if on_gpu else 1
-    return DraftConfig(
+    config = DraftConfig(
         hidden_size=target.hidden_size,
         vocab_size=target.vocab_size,
         num_target_layers=target.layers,
         target_layer_ids=tuple(taps),
-        block_size=asked.block_size or (16 if on_gpu else 8),
+        block_size=asked.block_size or defaults_for(on_gpu).block_size,
         mask_token_id=mask_token_id,
         heads=target.heads,
         kv_heads=target.kv_heads,
@@ -104,10 +129,10 @@ def derive_config(
         windows=(None,) * (asked.draft_layers or depth),
         rope_parameters={"rope_theta": target.rope_theta, "rope_type": "default"},
         context_limit=target.context_limit,
-        dflash2=None if asked.architecture == "dflash" else default_dflash2(target, on_gpu),
         output_multiplier=target.output_multiplier,
         softcap=target.softcap,
     )
+    return with_architecture(config, asked.architecture or "dflash2", on_gpu)
 
 
 def other_target(draft: str, target: str, reason: str) -> InputError:

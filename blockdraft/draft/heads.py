@@ -1,61 +1,63 @@
-"""What DFlash2 adds to DFlash: convolutions along a block, and the candidate selector."""
+"""Heads, which make a block's guesses agree with each other.
 
-from collections.abc import Callable
+All slots of a block are computed at once, so no slot knows what the one before it guessed. A head
+adds a score to each candidate's logit, given the token in the slot before. DFlash has no head.
 
-import torch
+To add one, write it here, give it a config in `config.py`, and name its keys in `formats/`.
+"""
+
+from typing import ClassVar, Protocol
+
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from blockdraft.draft.config import DFlash2Config
+from blockdraft.draft.config import DraftConfig
+from blockdraft.draft.roles import Role
 
 
-def convolve(inputs: Tensor, base: Tensor, delta: Tensor) -> Tensor:
-    """Mix each slot with those before it in its block.
+class Head(Protocol):
+    """A score is the dot product of a query and a key. A head is a module that declares `ROLES`."""
 
-    inputs [.., block, hidden], base [kernel, hidden], delta [.., block, kernel, groups]
+    NAME: ClassVar[str]  # of the module in a checkpoint
+
+    def queries(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        """From a slot's state and the token before it. [.., hidden], [..] -> [.., rank]"""
+
+    def keys(self, tokens: Tensor) -> Tensor:
+        """[..] -> [.., rank]"""
+
+
+def head_scores(head: Head, hidden: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
+    """What to add to each candidate's logit, after each of `n` possible tokens before it.
+
+    hidden [.., hidden], previous [.., n], candidates [.., k] -> [.., n, k]
     """
-    groups, block = delta.shape[-1], inputs.shape[-2]
-    inputs = inputs.unflatten(-1, (groups, -1))
-    base = base.unflatten(-1, (groups, -1))
-    mixed = (base[0] + delta[..., 0, :, None]) * inputs
-    for lag in range(1, min(len(base), block)):
-        earlier = pad(inputs[..., :-lag, :, :], (0, 0, 0, 0, lag, 0))
-        mixed = torch.addcmul(mixed, base[lag] + delta[..., lag, :, None], earlier)
-    return mixed.flatten(-2)
-
-
-class BlockConvolution(nn.Module):
-    """A convolution before a sublayer and one after it. Both start as the identity."""
-
-    def __init__(self, hidden_size: int, config: DFlash2Config) -> None:
-        super().__init__()
-        kernel, groups = config.conv_kernel_size, hidden_size // config.conv_group_size
-        self.delta_shape = (2, kernel, groups)
-        self.base_kernel = nn.Parameter(torch.zeros(2, kernel, hidden_size))
-        self.kernel_projection = nn.Linear(hidden_size, 2 * kernel * groups, bias=False)
-        nn.init.ones_(self.base_kernel[:, 0])
-        nn.init.zeros_(self.kernel_projection.weight)
-
-    def forward(self, inputs: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
-        before, after = self.kernel_projection(inputs).unflatten(-1, self.delta_shape).unbind(-3)
-        outputs = sublayer(convolve(inputs, self.base_kernel[0], before))
-        return convolve(outputs, self.base_kernel[1], after)
+    return head.queries(hidden.unsqueeze(-2), previous) @ head.keys(candidates).mT
 
 
 class Selector(nn.Module):
-    """Scores a slot's candidates given the token in the slot before, and no other."""
+    """DFlash2's candidate selector."""
+
+    NAME: ClassVar[str] = "candidate_selector"
+    ROLES: ClassVar = {
+        "predecessor_codebook": Role.QUERY_CODEBOOK,
+        "successor_codebook": Role.KEY_CODEBOOK,
+        "hidden_projection": Role.HEAD_PROJECTION,
+    }
 
     def __init__(self, hidden_size: int, vocab_size: int, rank: int) -> None:
         super().__init__()
-        self.predecessor_codebook: nn.Module = nn.Embedding(vocab_size, rank)
-        self.successor_codebook: nn.Module = nn.Embedding(vocab_size, rank)
+        self.predecessor_codebook = nn.Embedding(vocab_size, rank)
+        self.successor_codebook = nn.Embedding(vocab_size, rank)
         self.hidden_projection = nn.Linear(hidden_size, rank, bias=False)
 
-    def query(self, hidden: Tensor, previous: Tensor) -> Tensor:
-        """[.., hidden], [..] -> [.., rank]"""
+    def queries(self, hidden: Tensor, previous: Tensor) -> Tensor:
         return self.hidden_projection(hidden) * self.predecessor_codebook(previous)
 
-    def forward(self, hidden: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
-        """What to add to the candidates' logits. [.., hidden], [..], [.., k] -> [.., k]"""
-        query = self.query(hidden, previous)
-        return (self.successor_codebook(candidates) @ query[..., None])[..., 0]
+    def keys(self, tokens: Tensor) -> Tensor:
+        return self.successor_codebook(tokens)
+
+
+def make_head(config: DraftConfig) -> Selector | None:
+    if config.head is None:
+        return None
+    return Selector(config.hidden_size, config.vocab_size, config.head.rank)

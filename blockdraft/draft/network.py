@@ -1,118 +1,165 @@
-"""The draft network. Training and decoding call the same forward, with many anchors or one."""
+"""The draft network: a few Qwen3 layers that guess a whole block of tokens in one pass.
 
-from collections.abc import Sequence
+A block is the anchor (the last confirmed token) followed by mask tokens. Its slots attend to each
+other, and to the target's features at the positions before the anchor. Training and decoding call
+the same `Draft.forward`, with many anchors in a sequence or with one.
+docs/concepts.md has a diagram.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, pad, rms_norm, silu
 from torch.utils.checkpoint import checkpoint
-from transformers import Qwen3Config
-from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from blockdraft.draft.attention import Mask, attend, for_device, visibility
-from blockdraft.draft.config import DraftConfig
-from blockdraft.draft.heads import BlockConvolution, Selector
+from blockdraft.draft.attention import Angles, Mask, Rotary, attend, for_device, rotate, visibility
+from blockdraft.draft.config import ConvolutionConfig, DraftConfig
+from blockdraft.draft.heads import Head, make_head
+from blockdraft.draft.roles import Role
+from blockdraft.target.adapter import shape_logits
 
 KeysValues = tuple[Tensor, Tensor]  # each [batch, kv heads, length, dim]
-Angles = tuple[Tensor, Tensor]  # cosines and sines, each [batch, 1, length, dim]
 
 
 class Context(NamedTuple):
-    """Projected features. In training each layer takes its own keys from them, inside its forward,
-    which is the only place where a sharded layer's weights are whole."""
+    """The target's features, projected to the draft's width.
+
+    In training each layer takes its keys and values from them inside its own forward, since a
+    sharded layer has its full weights only there.
+    """
 
     states: Tensor  # [batch, length, hidden]
     angles: Angles
 
 
-class Rotary(nn.Module):
-    frequency_bits: Tensor
+class Draft(nn.Module):
+    """Module names are those of the engines' checkpoint. The embedding and the output projection
+    to the vocabulary are the target's, and are no part of it."""
+
+    ROLES: ClassVar = {"fc": Role.FEATURE_PROJECTION, "hidden_norm": Role.NORM, "norm": Role.NORM}
 
     def __init__(self, config: DraftConfig) -> None:
         super().__init__()
-        reference = Qwen3RotaryEmbedding(
-            Qwen3Config(
-                head_dim=config.head_dim,
-                rope_parameters=dict(config.rope_parameters),
-                max_position_embeddings=config.context_limit,
-            )
-        )
-        self.scale = reference.attention_scaling
-        # Held as integers, the frequencies follow the module's device but never its dtype.
-        bits = reference.inv_freq.detach().repeat(2).view(torch.int32)
-        self.register_buffer("frequency_bits", bits, persistent=False)
+        hidden = config.hidden_size
+        self.config = config
+        self.recompute = False  # activation checkpointing
+        self.shortlist: list[int] | None = None  # the tokens that its training covered, if known
+        self.fc = nn.Linear(len(config.target_layer_ids) * hidden, hidden, bias=False)
+        self.hidden_norm = Norm(hidden, config.norm_eps)
+        self.rotary = Rotary(config)
+        self.layers = nn.ModuleList(Layer(config) for _ in config.windows)
+        self.norm = Norm(hidden, config.norm_eps)
+        self.head_name: str | None = None
+        if (head := make_head(config)) is not None:
+            self.head_name = head.NAME
+            self.add_module(head.NAME, head)
 
-    def forward(self, positions: Tensor) -> Angles:
-        angles = positions[:, None, :, None] * self.frequency_bits.view(torch.float32)
-        return angles.cos() * self.scale, angles.sin() * self.scale
+    @property
+    def head(self) -> Head | None:
+        return None if self.head_name is None else getattr(self, self.head_name)
 
+    def context(self, features: Tensor, positions: Tensor | None = None) -> Context:
+        """[batch, length, taps * hidden], at these positions [batch, length] or from 0 on"""
+        if positions is None:
+            positions = torch.arange(features.shape[1], device=features.device)[None]
+        return Context(self.hidden_norm(self.fc(features)), self.rotary(positions))
 
-def rotate(heads: Tensor, angles: Angles) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    turned = heads * angles[0] + torch.cat([-second, first], dim=-1) * angles[1]
-    return turned.to(heads.dtype)
-
-
-class Norm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        # Under autocast a projection's bf16 output meets an fp32 weight.
-        return rms_norm(x.to(self.weight.dtype), self.normalized_shape, self.weight, self.eps)
-
-
-class Attention(nn.Module):
-    def __init__(self, config: DraftConfig) -> None:
-        super().__init__()
-        hidden, dim, bias = config.hidden_size, config.head_dim, config.attention_bias
-        self.head_dim = dim
-        self.q_proj = nn.Linear(hidden, config.heads * dim, bias)
-        self.k_proj = nn.Linear(hidden, config.kv_heads * dim, bias)
-        self.v_proj = nn.Linear(hidden, config.kv_heads * dim, bias)
-        self.o_proj = nn.Linear(config.heads * dim, hidden, bias)
-        self.q_norm = Norm(dim, config.norm_eps)
-        self.k_norm = Norm(dim, config.norm_eps)
-
-    def split(self, states: Tensor) -> Tensor:
-        return states.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-
-    def keys_values(self, states: Tensor, angles: Angles) -> KeysValues:
-        keys = rotate(self.k_norm(self.split(self.k_proj(states))), angles)
-        return keys, self.split(self.v_proj(states))
+    def keys_values(self, context: Context) -> list[KeysValues]:
+        """Each layer's, for the KV cache that decoding keeps."""
+        attentions = (module for module in self.modules() if isinstance(module, Attention))
+        return [attention.keys_values(*context) for attention in attentions]
 
     def forward(
-        self, blocks: Tensor, context: Context | KeysValues, angles: Angles, mask: Mask
+        self,
+        table: Tensor,
+        tokens: Tensor,
+        anchors: Tensor,
+        context: Context | Sequence[KeysValues],
+        max_guesses: Tensor | None = None,
     ) -> Tensor:
-        states = blocks.flatten(1, 2)
-        queries = rotate(self.q_norm(self.split(self.q_proj(states))), angles)
-        earlier = self.keys_values(*context) if isinstance(context, Context) else context
-        own = self.keys_values(states, angles)
-        keys, values = (torch.cat(parts, dim=2) for parts in zip(earlier, own, strict=True))
-        mixed = attend(queries, keys, values, mask)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2)).view_as(blocks)
+        """The final state of each guess. -> [batch, anchors, guesses, hidden]
 
+        `table` is the target's embedding. `tokens` and `anchors`, each [batch, anchors], are the
+        anchors' ids and positions. `max_guesses`, [batch], shortens blocks at an answer's end.
+        """
+        config = self.config
+        block = config.block_size
+        first_guess = block - config.guesses
 
-class MLP(nn.Module):
-    def __init__(self, config: DraftConfig) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
-        self.up_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
-        self.down_proj = nn.Linear(config.mlp_size, config.hidden_size, bias=False)
+        ids = pad(tokens[..., None], (0, block - 1), value=config.mask_token_id)
+        blocks = embedding(ids, table).to(self.norm.weight.dtype)  # [batch, anchors, block, hidden]
+        blocks = blocks * config.input_embedding_scale
+        positions = anchors[..., None] + torch.arange(block, device=anchors.device)
+        angles = self.rotary(positions.flatten(1))
 
-    def forward(self, states: Tensor) -> Tensor:
-        return self.down_proj(silu(self.gate_proj(states)) * self.up_proj(states))
+        contexts: Sequence[Context | KeysValues]
+        if isinstance(context, Context):
+            contexts = [context] * len(self.layers)
+            length = context.states.shape[1]
+        else:
+            contexts = context
+            length = context[0][0].shape[2]
+
+        if max_guesses is None:
+            max_guesses = anchors.new_full(anchors.shape[:1], config.guesses)
+        widths = first_guess + max_guesses
+        masks = {}
+        for window, causal in set(zip(config.windows, config.causal_layers(), strict=True)):
+            masks[window] = for_device(visibility(anchors, widths, block, length, window, causal))
+
+        for layer, layer_context, window in zip(self.layers, contexts, config.windows, strict=True):
+            run = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
+            blocks = run(blocks, layer_context, angles, masks[window])
+        return self.norm(blocks[:, :, first_guess:])
+
+    def scale_logits(self, logits: Tensor) -> Tensor:
+        """Apply the multiplier and the soft cap that some targets have."""
+        return shape_logits(logits, self.config.output_multiplier, self.config.softcap)
+
+    def part_roles(self) -> dict[str, Role]:
+        """The role of each module or lone parameter that has one, by its full name."""
+        roles = {}
+        for prefix, module in self.named_modules():
+            for name, role in getattr(module, "ROLES", {}).items():
+                roles[f"{prefix}.{name}" if prefix else name] = role
+        return roles
+
+    def modules_with(self, *roles: Role) -> dict[str, Any]:
+        parts = self.part_roles().items()
+        return {name: self.get_submodule(name) for name, role in parts if role in roles}
+
+    def parameter_roles(self) -> dict[str, Role]:
+        """Each parameter has the role of the part that holds it."""
+        parts = self.part_roles()
+        roles = {}
+        for name, _ in self.named_parameters():
+            holder = name
+            while holder and holder not in parts:
+                holder = holder.rpartition(".")[0]
+            roles[name] = parts[holder]
+        return roles
+
+    def parameters_with(self, *roles: Role) -> dict[str, nn.Parameter]:
+        found = self.parameter_roles()
+        return {name: weight for name, weight in self.named_parameters() if found[name] in roles}
 
 
 class Layer(nn.Module):
+    ROLES: ClassVar = {"input_layernorm": Role.NORM, "post_attention_layernorm": Role.NORM}
+
     def __init__(self, config: DraftConfig) -> None:
         super().__init__()
-        hidden, dflash2 = config.hidden_size, config.dflash2
+        hidden = config.hidden_size
+        convolution = config.convolution
         self.input_layernorm = Norm(hidden, config.norm_eps)
         self.self_attn = Attention(config)
-        self.attention_conv = BlockConvolution(hidden, dflash2) if dflash2 else None
+        self.attention_conv = BlockConvolution(hidden, convolution) if convolution else None
         self.post_attention_layernorm = Norm(hidden, config.norm_eps)
         self.mlp = MLP(config)
-        self.mlp_conv = BlockConvolution(hidden, dflash2) if dflash2 else None
+        self.mlp_conv = BlockConvolution(hidden, convolution) if convolution else None
 
     def forward(
         self, blocks: Tensor, context: Context | KeysValues, angles: Angles, mask: Mask
@@ -127,62 +174,108 @@ class Layer(nn.Module):
         return blocks
 
 
-class Draft(nn.Module):
-    """DFlash or DFlash2. Module names are those of the checkpoint."""
+class Attention(nn.Module):
+    """Queries come from the blocks. Keys and values come from the context and from the blocks."""
+
+    ROLES: ClassVar = {
+        "q_proj": Role.PROJECTION,
+        "k_proj": Role.PROJECTION,
+        "v_proj": Role.PROJECTION,
+        "o_proj": Role.OUTPUT_PROJECTION,
+        "q_norm": Role.NORM,
+        "k_norm": Role.NORM,
+    }
 
     def __init__(self, config: DraftConfig) -> None:
         super().__init__()
-        hidden, dflash2 = config.hidden_size, config.dflash2
-        self.config = config
-        self.recompute = False  # activation checkpointing
-        self.shortlist: list[int] | None = None  # the tokens that its training covered, if known
-        self.fc = nn.Linear(len(config.target_layer_ids) * hidden, hidden, bias=False)
-        self.hidden_norm = Norm(hidden, config.norm_eps)
-        self.rotary = Rotary(config)
-        self.layers = nn.ModuleList(Layer(config) for _ in config.windows)
-        self.norm = Norm(hidden, config.norm_eps)
-        self.candidate_selector = (
-            Selector(hidden, config.vocab_size, dflash2.selector_rank) if dflash2 else None
-        )
+        query_size = config.heads * config.head_dim
+        key_size = config.kv_heads * config.head_dim
+        self.head_dim = config.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, query_size, config.attention_bias)
+        self.k_proj = nn.Linear(config.hidden_size, key_size, config.attention_bias)
+        self.v_proj = nn.Linear(config.hidden_size, key_size, config.attention_bias)
+        self.o_proj = nn.Linear(query_size, config.hidden_size, config.attention_bias)
+        self.q_norm = Norm(config.head_dim, config.norm_eps)
+        self.k_norm = Norm(config.head_dim, config.norm_eps)
 
-    def context(self, features: Tensor, positions: Tensor) -> Context:
-        """[batch, length, taps * hidden], [batch, length]"""
-        return Context(self.hidden_norm(self.fc(features)), self.rotary(positions))
+    def split(self, states: Tensor) -> Tensor:
+        """[batch, length, heads * dim] -> [batch, heads, length, dim]"""
+        return states.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
 
-    def keys_values(self, context: Context) -> list[KeysValues]:
-        """Each layer's, for a cache."""
-        attentions = (module for module in self.modules() if isinstance(module, Attention))
-        return [attention.keys_values(*context) for attention in attentions]
+    def keys_values(self, states: Tensor, angles: Angles) -> KeysValues:
+        keys = rotate(self.k_norm(self.split(self.k_proj(states))), angles)
+        return keys, self.split(self.v_proj(states))
 
     def forward(
-        self,
-        table: Tensor,
-        tokens: Tensor,
-        anchors: Tensor,
-        context: Context | Sequence[KeysValues],
-        widths: Tensor | None = None,
+        self, blocks: Tensor, context: Context | KeysValues, angles: Angles, mask: Mask
     ) -> Tensor:
-        """The state of every slot after an anchor. -> [batch, anchors, block - 1, hidden]
-
-        `table` is the target's embedding. `tokens` and `anchors`, each [batch, anchors], are the
-        anchors' ids and positions. `widths`, [batch], shortens blocks at the end of an answer.
-        """
-        config, block = self.config, self.config.block_size
-        if widths is None:
-            widths = anchors.new_full(anchors.shape[:1], block)
-        ids = pad(tokens[..., None], (0, block - 1), value=config.mask_token_id)
-        blocks = embedding(ids, table).to(self.norm.weight.dtype) * config.input_embedding_scale
-        positions = anchors[..., None] + torch.arange(block, device=anchors.device)
-        angles = self.rotary(positions.flatten(1))
-        contexts: Sequence[Context | KeysValues]
+        states = blocks.flatten(1, 2)
+        queries = rotate(self.q_norm(self.split(self.q_proj(states))), angles)
         if isinstance(context, Context):
-            contexts, length = [context] * len(self.layers), context.states.shape[1]
-        else:
-            contexts, length = context, context[0][0].shape[2]
-        masks = {}
-        for window, causal in set(zip(config.windows, config.causal_layers(), strict=True)):
-            masks[window] = for_device(visibility(anchors, widths, block, length, window, causal))
-        for layer, own, window in zip(self.layers, contexts, config.windows, strict=True):
-            run = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
-            blocks = run(blocks, own, angles, masks[window])
-        return self.norm(blocks[:, :, 1:])
+            context = self.keys_values(*context)
+        context_keys, context_values = context
+        block_keys, block_values = self.keys_values(states, angles)
+        keys = torch.cat([context_keys, block_keys], dim=2)
+        values = torch.cat([context_values, block_values], dim=2)
+        mixed = attend(queries, keys, values, mask)
+        return self.o_proj(mixed.transpose(1, 2).flatten(2)).view_as(blocks)
+
+
+class MLP(nn.Module):
+    ROLES: ClassVar = {
+        "gate_proj": Role.PROJECTION,
+        "up_proj": Role.PROJECTION,
+        "down_proj": Role.OUTPUT_PROJECTION,
+    }
+
+    def __init__(self, config: DraftConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
+        self.down_proj = nn.Linear(config.mlp_size, config.hidden_size, bias=False)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.down_proj(silu(self.gate_proj(states)) * self.up_proj(states))
+
+
+class Norm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # Under autocast a projection's bf16 output meets an fp32 weight.
+        return rms_norm(x.to(self.weight.dtype), self.normalized_shape, self.weight, self.eps)
+
+
+class BlockConvolution(nn.Module):
+    """DFlash2's convolutions, one before a sublayer and one after. Both start as the identity."""
+
+    ROLES: ClassVar = {"base_kernel": Role.KERNEL, "kernel_projection": Role.KERNEL_PROJECTION}
+
+    def __init__(self, hidden_size: int, config: ConvolutionConfig) -> None:
+        super().__init__()
+        kernel = config.kernel_size
+        groups = hidden_size // config.group_size
+        self.delta_shape = (2, kernel, groups)
+        self.base_kernel = nn.Parameter(torch.zeros(2, kernel, hidden_size))
+        self.kernel_projection = nn.Linear(hidden_size, 2 * kernel * groups, bias=False)
+        nn.init.ones_(self.base_kernel[:, 0])
+        nn.init.zeros_(self.kernel_projection.weight)
+
+    def forward(self, inputs: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        before, after = self.kernel_projection(inputs).unflatten(-1, self.delta_shape).unbind(-3)
+        outputs = sublayer(convolve(inputs, self.base_kernel[0], before))
+        return convolve(outputs, self.base_kernel[1], after)
+
+
+def convolve(inputs: Tensor, base: Tensor, delta: Tensor) -> Tensor:
+    """Mix each slot with those before it in its block.
+
+    inputs [.., block, hidden], base [kernel, hidden], delta [.., block, kernel, groups]
+    """
+    groups = delta.shape[-1]
+    block = inputs.shape[-2]
+    inputs = inputs.unflatten(-1, (groups, -1))
+    base = base.unflatten(-1, (groups, -1))
+    mixed = (base[0] + delta[..., 0, :, None]) * inputs
+    for lag in range(1, min(len(base), block)):
+        earlier = pad(inputs[..., :-lag, :, :], (0, 0, 0, 0, lag, 0))
+        mixed = torch.addcmul(mixed, base[lag] + delta[..., lag, :, None], earlier)
+    return mixed.flatten(-2)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from blockdraft import ranks
 from blockdraft.console import progress
@@ -12,36 +11,28 @@ from blockdraft.data.batches import Anchored, Batch
 from blockdraft.data.shards import Sample
 from blockdraft.draft.network import Draft
 from blockdraft.eval.measure import Measured, joined, with_and_without_loops
-from blockdraft.eval.replay import kept_guesses, whole_passes
+from blockdraft.eval.replay import replay_answer
 from blockdraft.inference.loop import Answer, Request
 from blockdraft.target.adapter import Target
 from blockdraft.target.trace import traces
 
-ANCHORS_AT_ONCE = 128
 PROBED = 8  # tokens of each answer that are compared with the target's own choice
 
 
 @torch.no_grad()
 def teacher_forced(draft: Draft, target: Target, sample: Sample) -> tuple[Answer, list[bool]]:
     """The passes in which greedy guesses would yield this answer, and the probes' verdicts."""
-    ids, device, block = sample.ids, target.device, draft.config.block_size
+    ids = sample.ids
     probes = torch.linspace(sample.start - 1, len(ids) - 2, PROBED).long().unique()
     probes[-1] = len(ids) - 2
     (trace,) = traces(target, [(ids, probes)], draft.config.target_layer_ids)
-    features = trace.features[None].to(target.dtype)
-    positions = torch.arange(features.shape[1], device=device)[None]
-    context = draft.keys_values(draft.context(features, positions))
-
-    def kept_at(anchors: Tensor) -> list[int]:
-        rows, within = Anchored(sample, anchors).slots(block)
-        following = ids[rows + 1][..., None]
-        parts = anchors, ids[rows], within, following, following
-        batch = Batch(features, *(part[None].to(device) for part in parts))
-        states = draft(target.embedding, batch.previous[..., 0], batch.anchors, context)
-        return kept_guesses(draft, target, batch, states)[0].tolist()
-
-    chunks = torch.arange(sample.start, len(ids) - 1).split(ANCHORS_AT_ONCE)
-    produced = whole_passes([n for chunk in chunks if len(chunk) for n in kept_at(chunk)])
+    item = Anchored.everywhere(sample)
+    produced = []
+    if len(item.anchors):
+        rows, _ = item.slots(draft.config.guesses)
+        logged = ids[rows + 1][..., None]  # stands in for the target's likeliest tokens
+        row = Batch.of(item, trace.features, logged, torch.zeros(logged.shape))
+        produced = replay_answer(draft, target, Batch.stack([row], target.device))
     tokens = ids[sample.start :].tolist()
     answer = Answer(0, Request(sample.prompt, len(tokens)), 0, tokens, produced)
     return answer, (trace.top_ids[:, 0].cpu() == ids[probes + 1]).tolist()

@@ -17,6 +17,7 @@ from blockdraft.target.weights import find
 
 VERSION = 1
 FACTS, PAGE = "card.json", "README.md"
+TITLES = {"dflash": "DFlash", "dflash2": "DFlash2"}  # by architecture
 SIGNATURE = "<!-- Written by blockdraft from card.json. Remove this line to keep your edits. -->"
 
 
@@ -84,13 +85,13 @@ class Card:
                 scratch.write_text("\n\n".join(self._page(config, format)) + "\n", encoding="utf-8")
 
     def _page(self, config: DraftConfig, format: str) -> list[str]:
-        kind, pairing = "DFlash2" if config.dflash2 else "DFlash", self.pairing(config)
+        kind, pairing = TITLES[config.architecture], self.pairing(config)
         is_on_hub = self.target and not Path(self.target).is_absolute()
         base = f"base_model: {json.dumps(self.target)}\n" if is_on_hub else ""
         about = [f"- Target: {literal(self.target) if self.target else 'not recorded'}"]
         about += [f"- Its revision: {literal(self.revision)}"] if self.revision else []
         about += [f"- Digest of its weights: {literal(self.digest)}"] if self.digest else []
-        about += [f"- Layers: {len(config.windows)}; guesses per block: {config.block_size - 1}"]
+        about += [f"- Layers: {len(config.windows)}; guesses per block: {config.guesses}"]
         about += [f"- Training steps: {self.steps:,}"] if self.steps is not None else []
         about += [f"- Exported as {format}"] if format != "draft" else []
         return [

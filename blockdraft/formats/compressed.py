@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from blockdraft.config import Storage
 from blockdraft.draft.network import Draft
+from blockdraft.draft.roles import LAYER_PROJECTIONS
 from blockdraft.errors import InputError
 from blockdraft.formats import dflash
-from blockdraft.quant.plan import projections
 from blockdraft.quant.storage import fits_nvfp4, pack_fp8, pack_nvfp4, shared_scale
 
 FORMATS = {"fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized"}
@@ -62,7 +62,8 @@ def quantization_config(storage: Storage, others: list[str]) -> dict[str, Any]:
 
 def quantize(draft: Draft, storage: Storage) -> Quantized:
     """The projection of the features stays in bf16: its columns differ in size as they do."""
-    weights: dict[str, Tensor] = {name: m.weight.data for name, m in projections(draft).items()}
+    layers = draft.modules_with(*LAYER_PROJECTIONS)
+    weights: dict[str, Tensor] = {name: layer.weight.data for name, layer in layers.items()}
     if storage == "nvfp4":
         weights = {name: weight for name, weight in weights.items() if fits_nvfp4(weight)}
     if not weights:

@@ -1,6 +1,6 @@
 """The DFlash and DFlash2 checkpoint, as the `dflash` package and the engines read it."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import Qwen3Config
 
-from blockdraft.draft.config import DFlash2Config, DraftConfig
+from blockdraft.draft.config import ConvolutionConfig, DraftConfig, SelectorConfig
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.files import atomic, write_json
@@ -17,7 +17,8 @@ from blockdraft.target.weights import WEIGHTS
 
 VERSION = 1
 SHORTLIST = "shortlist.json"  # ours alone, and optional
-DFLASH, DFLASH2 = "DFlashDraftModel", "DFlash2DraftModel"
+CLASS_NAMES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}  # by architecture
+DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 # Ours alone: a part of the embedding's scale that the engine applies without being told.
 IMPLIED_SCALE = "implied_embedding_scale"
 # Keys by which some checkpoints change the network, with the values that leave it as ours is.
@@ -45,12 +46,24 @@ class Origin:
         return cls(Identity(**stored["target"]), stored["chat_template"], stored["template_kwargs"])
 
 
+def architecture_keys(config: DraftConfig) -> dict[str, Any]:
+    """What an architecture adds to DFlash's config."""
+    keys = {}
+    if config.convolution:
+        keys["conv_kernel_size"] = config.convolution.kernel_size
+        keys["conv_group_size"] = config.convolution.group_size
+    if config.head:
+        keys["selector_rank"] = config.head.rank
+        keys["selector_top_k"] = config.head.top_k
+    return keys
+
+
 def config_to_json(config: DraftConfig) -> dict[str, Any]:
     """Every key is written out, since the readers' defaults differ."""
     window = next(filter(None, config.windows), None)
     rope = config.rope_parameters
     return {
-        "architectures": [DFLASH2 if config.dflash2 else DFLASH],
+        "architectures": [CLASS_NAMES[config.architecture]],
         "model_type": "qwen3",
         "hidden_size": config.hidden_size,
         "vocab_size": config.vocab_size,
@@ -80,7 +93,7 @@ def config_to_json(config: DraftConfig) -> dict[str, Any]:
             "input_embedding_scale": config.input_embedding_scale,
             "output_multiplier": config.output_multiplier,
             "final_logit_softcapping": config.softcap,
-            **(asdict(config.dflash2) if config.dflash2 else {}),
+            **architecture_keys(config),
         },
     }
 
@@ -104,7 +117,7 @@ def read_rope(stored: dict[str, Any], where: object) -> dict[str, Any]:
 def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
     keys = {**stored, **(stored.get("dflash_config") or {})}
     architecture = (stored.get("architectures") or [None])[0]
-    if architecture not in (DFLASH, DFLASH2):
+    if architecture not in CLASS_NAMES.values():
         raise InputError(f"{where} describes {architecture}. Name a DFlash checkpoint.")
     if keys.get("sample_from_anchor"):
         raise InputError(
@@ -124,9 +137,10 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
 
     rope = read_rope(stored, where)
     qwen = Qwen3Config(**{key: value for key, value in stored.items() if "rope" not in key})
-    dflash2 = None
-    if architecture == DFLASH2:
-        dflash2 = DFlash2Config(*(required(item.name) for item in fields(DFlash2Config)))
+    convolution = head = None
+    if architecture == CLASS_NAMES["dflash2"]:
+        convolution = ConvolutionConfig(required("conv_kernel_size"), required("conv_group_size"))
+        head = SelectorConfig(required("selector_rank"), required("selector_top_k"))
     return DraftConfig(
         hidden_size=qwen.hidden_size,
         vocab_size=qwen.vocab_size,
@@ -144,7 +158,8 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
         ),
         rope_parameters=rope,
         context_limit=qwen.max_position_embeddings,
-        dflash2=dflash2,
+        convolution=convolution,
+        head=head,
         is_causal=keys.get("causal") if stored.get("is_causal") is None else stored["is_causal"],
         attention_bias=qwen.attention_bias,
         norm_eps=qwen.rms_norm_eps,

@@ -35,7 +35,7 @@ class Engine:
 
     def sampling(self, asked: Sampling, config: DraftConfig) -> Sampling:
         """Its defaults, where the user has not chosen. Block verification is an option of its."""
-        is_greedy = not (self.samples_selector and config.dflash2)
+        is_greedy = not (self.samples_selector and config.head)
         if asked.draft_temperature is None and is_greedy:
             asked = replace(asked, draft_temperature=0.0)
         return replace(asked, verify="tokenwise") if asked.verify == "coupled" else asked
@@ -69,7 +69,7 @@ def no_objections(config: DraftConfig) -> Iterator[str]:
 
 
 def llama_cpp_objections(config: DraftConfig) -> Iterator[str]:
-    count = config.dflash2.selector_top_k if config.dflash2 else 0
+    count = config.head.top_k if config.head else 0
     if config.hidden_size < count * (count + 1):
         yield f"a selector_top_k of {count} needs a hidden_size of {count * (count + 1)}"
     if config.attention_bias:
@@ -97,19 +97,19 @@ def vllm_command(pairing: Pairing, draft: str) -> list[str]:
     words = ["vllm", "serve", pairing.target, *at_revision(pairing)]
     words += ["--model-impl", "transformers"] if pairing.family in SCALED_IN_VLLM else []
     words += ["--spec-method", "dflash", "--spec-model", draft]
-    return [*words, "--spec-tokens", str(pairing.config.block_size - 1)]
+    return [*words, "--spec-tokens", str(pairing.config.guesses)]
 
 
 def sglang_command(pairing: Pairing, draft: str) -> list[str]:
     words = ["python", "-m", "sglang.launch_server", "--model-path", pairing.target]
     words += [*at_revision(pairing), "--enable-metrics", "--speculative-algorithm", "DFLASH"]
     words += ["--speculative-draft-model-path", draft]
-    return [*words, "--speculative-num-draft-tokens", str(pairing.config.block_size)]
+    return [*words, "--speculative-num-draft-tokens", str(1 + pairing.config.guesses)]
 
 
 def llama_cpp_command(pairing: Pairing, draft: str) -> list[str]:
     words = ["llama-server", "-m", TARGET_GGUF, "--metrics", "-md", draft]
-    guesses = str(pairing.config.block_size - 1)
+    guesses = str(pairing.config.guesses)
     return [*words, "--spec-type", "draft-dflash", "--spec-draft-n-max", guesses]
 
 

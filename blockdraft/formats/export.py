@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from blockdraft.config import Format
 from blockdraft.draft.config import check_shapes
 from blockdraft.draft.network import Draft
+from blockdraft.draft.roles import Role
 from blockdraft.errors import InputError
 from blockdraft.files import check_writable, read_json
 from blockdraft.formats import dflash, gguf_file, speculators
@@ -47,12 +48,11 @@ def fold_scales(draft: Draft, embedding_scale: float) -> None:
     Every reader of the residual stream is a norm, so the stream may be scaled as a whole.
     """
     config = draft.config
-    for name, weight in draft.named_parameters():
-        if ".o_proj." in name or ".down_proj." in name:
-            weight.mul_(embedding_scale / config.input_embedding_scale)
+    for weight in draft.parameters_with(Role.OUTPUT_PROJECTION).values():
+        weight.mul_(embedding_scale / config.input_embedding_scale)
     draft.norm.weight.mul_(config.output_multiplier)
-    if draft.candidate_selector:
-        draft.candidate_selector.hidden_projection.weight.div_(config.output_multiplier)
+    for weight in draft.parameters_with(Role.HEAD_PROJECTION).values():
+        weight.div_(config.output_multiplier)
     draft.config = replace(config, input_embedding_scale=1.0, output_multiplier=1.0)
 
 

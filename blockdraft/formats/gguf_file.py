@@ -1,7 +1,6 @@
 """A draft as llama.cpp's `dflash` architecture."""
 
 import json
-from dataclasses import fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,10 @@ import gguf
 import torch
 from torch import Tensor
 
-from blockdraft.draft.config import DFlash2Config
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import atomic
-from blockdraft.formats.dflash import DFLASH, DFLASH2, config_to_json, stored_tensors
+from blockdraft.formats.dflash import CLASS_NAMES, DFLASH2_KEYS, config_to_json, stored_tensors
 
 ARCHITECTURE = "dflash"
 OWN_KEY = "blockdraft.json"  # what a folder holds beside the draft
@@ -35,7 +33,7 @@ KEYS = {
     "input_embedding_scale": "embedding_scale",
     "output_multiplier": "logit_scale",
     "final_logit_softcapping": "final_logit_softcapping",
-    **{item.name: item.name for item in fields(DFlash2Config)},
+    **{key: key for key in DFLASH2_KEYS},
 }
 FLOATS = ("rms_norm_eps", "input_embedding_scale", "output_multiplier", "final_logit_softcapping")
 ROPE_KEYS = {
@@ -171,7 +169,7 @@ def read_keys(path: Path) -> dict[str, Any]:
     if (turned := get("rope.dimension_count")) and "head_dim" in keys:
         keys["partial_rotary_factor"] = turned / keys["head_dim"]
     keys |= {
-        "architectures": [DFLASH2 if "selector_rank" in keys else DFLASH],
+        "architectures": [CLASS_NAMES["dflash2" if "selector_rank" in keys else "dflash"]],
         "vocab_size": len(stored[TOKENS_KEY].data),
         "layer_types": ["sliding_attention" if each else "full_attention" for each in pattern],
         "use_sliding_window": any(pattern),

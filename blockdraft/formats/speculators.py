@@ -1,14 +1,12 @@
 """The config of the speculators package. Its tensors have the DFlash checkpoint's names."""
 
-from dataclasses import asdict, fields
 from typing import Any
 
-from blockdraft.draft.config import DFlash2Config, DraftConfig
+from blockdraft.draft.config import DraftConfig
 from blockdraft.errors import InputError
-from blockdraft.formats.dflash import DFLASH, DFLASH2, config_to_json
+from blockdraft.formats.dflash import CLASS_NAMES, DFLASH2_KEYS, architecture_keys, config_to_json
 
 KIND = "speculators_model_type"
-ARCHITECTURES = {"dflash": DFLASH, "dflash2": DFLASH2}
 # Some checkpoints hold copies of these.
 TARGETS_TENSORS = (
     "embed_tokens.weight",
@@ -21,12 +19,13 @@ TARGETS_TENSORS = (
 
 
 def to_json(config: DraftConfig, target: str, architectures: list[str]) -> dict[str, Any]:
-    kind, layer = "dflash2" if config.dflash2 else "dflash", config_to_json(config)
+    kind = config.architecture
+    layer = config_to_json(config)
     for key in ("architectures", "dflash_config", "is_causal"):
         layer.pop(key, None)
-    proposal = {"proposal_type": "greedy", "speculative_tokens": config.block_size - 1}
+    proposal = {"proposal_type": "greedy", "speculative_tokens": config.guesses}
     return {
-        "architectures": [ARCHITECTURES[kind]],
+        "architectures": [CLASS_NAMES[kind]],
         KIND: kind,
         "speculators_config": {
             "algorithm": kind,
@@ -41,7 +40,7 @@ def to_json(config: DraftConfig, target: str, architectures: list[str]) -> dict[
         "mask_token_id": config.mask_token_id,
         "sliding_window_non_causal": not any(config.causal_layers()),
         "sample_from_anchor": False,
-        **(asdict(config.dflash2) if config.dflash2 else {}),
+        **architecture_keys(config),
     }
 
 
@@ -51,21 +50,21 @@ def verifier(stored: dict[str, Any]) -> str | None:
 
 def as_dflash(stored: dict[str, Any], where: object) -> dict[str, Any]:
     kind, layer = stored[KIND], stored["transformer_layer_config"]
-    if kind not in ARCHITECTURES:
+    if kind not in CLASS_NAMES:
         raise InputError(f"{where} describes {kind}. Name a dflash or dflash2 speculator.")
     if stored["draft_vocab_size"] != layer["vocab_size"]:
         raise InputError(
             f"{where} has a draft_vocab_size of its own. Use a draft with the whole vocabulary."
         )
     names = ["block_size", "mask_token_id", "sample_from_anchor"]
-    own = {key: stored.get(key) for key in names + [item.name for item in fields(DFlash2Config)]}
+    own = {key: stored.get(key) for key in (*names, *DFLASH2_KEYS)}
     own["target_layer_ids"] = [tap - 1 for tap in stored["aux_hidden_state_layer_ids"]]
     is_both_ways = stored.get("sliding_window_non_causal", kind == "dflash2")
     return {
         "head_dim": layer["hidden_size"] // layer["num_attention_heads"],
         **layer,
         "model_type": "qwen3",
-        "architectures": [ARCHITECTURES[kind]],
+        "architectures": [CLASS_NAMES[kind]],
         "use_sliding_window": "sliding_attention" in (layer.get("layer_types") or ()),
         "is_causal": False if is_both_ways else None,
         "dflash_config": own,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from blockdraft.draft.heads import head_scores
 from blockdraft.draft.network import Draft
 from blockdraft.target.adapter import Target, shape_logits
 from blockdraft.target.cache import KVCache, Span
@@ -52,21 +53,20 @@ class Proposer:
         """The anchors' ids and positions, [batch] -> [batch, block - 1, hidden]"""
         context = [self.cache.read(layer, span) for layer in range(len(self.draft.layers))]
         table = self.target.embedding
-        return self.draft(table, tokens[:, None], anchors[:, None], context, widths)[:, 0]
+        return self.draft(table, tokens[:, None], anchors[:, None], context, widths - 1)[:, 0]
 
     def propose(self, tokens: Tensor, anchors: Tensor, span: Span, widths: Tensor) -> Proposal:
-        config, selector = self.draft.config, self.draft.candidate_selector
+        config, head = self.draft.config, self.draft.head
         hidden = self.states(tokens, anchors, span, widths)
         logits = (self.shortlist.head if self.shortlist else self.target.head)(hidden)
         logits = shape_logits(logits, config.output_multiplier, config.softcap).float()
-        count = config.dflash2.selector_top_k if config.dflash2 else DFLASH_CANDIDATES
+        count = config.head.top_k if config.head else DFLASH_CANDIDATES
         best, places = logits.topk(min(count, logits.shape[-1]))
         others = logits.scatter_(-1, places, -torch.inf).logsumexp(dim=-1)
         candidates = self.shortlist.ids[places] if self.shortlist else places
         scores = best[:, :, None]
-        if selector is not None:
+        if head is not None:
             first = tokens[:, None, None].expand_as(candidates[:, :1])
-            queries = selector.query(hidden[:, :, None], torch.cat([first, candidates[:, :-1]], 1))
-            pairs = queries @ selector.successor_codebook(candidates).mT
+            pairs = head_scores(head, hidden, torch.cat([first, candidates[:, :-1]], 1), candidates)
             scores = scores + pad(pairs, (0, 0, 0, 1))
         return Proposal(candidates, scores, others)

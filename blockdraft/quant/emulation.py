@@ -9,7 +9,7 @@ from torch import Tensor
 from blockdraft.quant import arithmetic
 from blockdraft.quant.arithmetic import E4M3, E5M2, MXFP8_BLOCK, Quantized
 
-Format = Literal["fp8", "mxfp8", "nvfp4"]
+NumberFormat = Literal["fp8", "mxfp8", "nvfp4"]
 Role = Literal["input", "weight", "gradient"]
 
 
@@ -17,7 +17,7 @@ Role = Literal["input", "weight", "gradient"]
 class Emulation:
     """NVFP4's stabilizers can be turned off here, to measure what each contributes."""
 
-    format: Format
+    format: NumberFormat
     square_weights: bool = True
     hadamard: bool = True
     stochastic: bool = True

@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 
 from blockdraft import ranks
 from blockdraft.quant.emulation import Role
-from blockdraft.quant.linear import QuantizedLinear, Treatment, padded
+from blockdraft.quant.linear import QuantConfig, QuantizedLinear, padded
 
 ROLES: tuple[Role, ...] = get_args(Role)
 COMPARED_ROWS = 512
@@ -38,7 +38,7 @@ def watching(layers: Layers, watcher: Callable[[str, Role, Tensor], None]) -> It
             layer.watcher = None
 
 
-class Census:
+class OverflowStatistics:
     """Counts the values that saturate or flush to zero, among those that were not zero."""
 
     def __init__(self, layers: Layers, device: torch.device) -> None:
@@ -46,7 +46,7 @@ class Census:
         self.counts = torch.zeros(len(self.keys), 3, dtype=torch.long, device=device)
 
     def __call__(self, name: str, role: Role, operand: Tensor) -> None:
-        emulation = self.layers[name].treatment.emulation
+        emulation = self.layers[name].config.emulation
         quantized = emulation.quantize(padded(operand, emulation.multiple), role)
         limit = quantized.element.largest * (1 + 1e-6)  # the scaled maximum may be an ulp over
         present = operand.count_nonzero()
@@ -73,12 +73,12 @@ def products(
     return [each.float() for each in (outputs.detach(), *gradients)]
 
 
-def disagreement(treatment: Treatment, *operands: Tensor) -> float:
+def disagreement(config: QuantConfig, *operands: Tensor) -> float:
     """How far a kernel is from the emulation, where 1 is the most that is allowed."""
-    assert treatment.kernel is not None
+    assert config.kernel is not None
     # At the first step some weights are zero, and with them the gradients before them.
     operands = tuple((x if x.any() else torch.randn_like(x)).bfloat16() for x in operands)
-    real, emulated = (products(f, *operands) for f in (treatment.kernel, treatment.emulation))
+    real, emulated = (products(f, *operands) for f in (config.kernel, config.emulation))
     exact = products(linear, *(each.float() for each in operands))
     errors = [torch.dist(ours, true) for ours, true in zip(emulated, exact, strict=True)]
     found = [torch.dist(real[0], emulated[0]) / errors[0] / MOST_FORWARD_DISTANCE]
@@ -91,9 +91,9 @@ class Comparison:
 
     def __init__(self, layers: Layers) -> None:
         kinds = {
-            (layer.treatment, layer.in_features, layer.out_features): name
+            (layer.config, layer.in_features, layer.out_features): name
             for name, layer in layers.items()
-            if layer.treatment.kernel is not None
+            if layer.config.kernel is not None
         }
         self.layers = {name: layers[name] for name in kinds.values()}
         self.operands: dict[tuple[str, Role], Tensor] = {}
@@ -107,5 +107,5 @@ class Comparison:
         for name, layer in self.layers.items():
             inputs, weight, gradient = (self.operands[name, role] for role in ROLES)
             rows = min(len(inputs), len(gradient))  # keys and values are projected twice a pass
-            found[name] = disagreement(layer.treatment, inputs[:rows], weight, gradient[:rows])
+            found[name] = disagreement(layer.config, inputs[:rows], weight, gradient[:rows])
         return found

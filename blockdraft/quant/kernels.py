@@ -18,10 +18,10 @@ from torch.nn.functional import pad
 from blockdraft.config import Library
 from blockdraft.errors import InputError, first_line
 from blockdraft.quant.arithmetic import HADAMARD_SIGNS
-from blockdraft.quant.emulation import Format
+from blockdraft.quant.emulation import NumberFormat
 
 # Compute capabilities, from and below. Transformer Engine is asked too.
-CAPABILITIES: dict[Library, dict[Format, tuple[float, float]]] = {
+CAPABILITIES: dict[Library, dict[NumberFormat, tuple[float, float]]] = {
     "transformer-engine": {"fp8": (8.9, 99), "mxfp8": (10, 12), "nvfp4": (10, 99)},
     "torchao": {"fp8": (8.9, 99), "mxfp8": (10, 11), "nvfp4": (10, 11)},
 }
@@ -49,7 +49,7 @@ def with_weight(module: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda inputs, weight: functional_call(module, {"weight": weight}, (inputs,))
 
 
-def from_torchao(format: Format, compiled: bool) -> Kernel:
+def from_torchao(format: NumberFormat, compiled: bool) -> Kernel:
     if format == "nvfp4":
         from torchao.prototype.moe_training.nvfp4_training.nvfp4_linear import nvfp4_linear
 
@@ -71,7 +71,7 @@ def from_torchao(format: Format, compiled: bool) -> Kernel:
     return Kernel(torch.compile(function, dynamic=True) if compiled else function, 16)
 
 
-def from_transformer_engine(format: Format) -> Kernel:
+def from_transformer_engine(format: NumberFormat) -> Kernel:
     import transformer_engine.pytorch as te
     from transformer_engine.common import recipe
 
@@ -103,7 +103,7 @@ def capability_of(device: torch.device) -> float:
     return float("{}.{}".format(*torch.cuda.get_device_capability(device)))
 
 
-def pick_library(format: Format, capability: float, asked: Library | None) -> Library:
+def pick_library(format: NumberFormat, capability: float, asked: Library | None) -> Library:
     """The first library that has the format for this device, and is installed."""
     ranges = {name: CAPABILITIES[name][format] for name in ([asked] if asked else CAPABILITIES)}
     able = [name for name, (least, below) in ranges.items() if least <= capability < below]
@@ -124,7 +124,7 @@ def pick_library(format: Format, capability: float, asked: Library | None) -> Li
 
 
 @cache
-def load_kernel(library: Library, format: Format, device: torch.device) -> Kernel:
+def load_kernel(library: Library, format: NumberFormat, device: torch.device) -> Kernel:
     """Launched once, so that a broken build is refused before any long work."""
     try:
         if library == "torchao":

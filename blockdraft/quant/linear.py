@@ -14,7 +14,7 @@ from blockdraft.quant.storage import as_stored
 
 
 @dataclass(frozen=True)
-class Treatment:
+class QuantConfig:
     emulation: Emulation
     kernel: Matmul | None = None  # without one, the emulation runs
     stored_as_nvfp4: bool = False  # the forward sees the weights that an export would hold
@@ -42,22 +42,22 @@ class QuantizedLinear(nn.Linear):
     With no gradient, as in validation, it computes as the saved draft will: unquantized.
     """
 
-    def __init__(self, source: nn.Linear, treatment: Treatment) -> None:
+    def __init__(self, source: nn.Linear, config: QuantConfig) -> None:
         super().__init__(source.in_features, source.out_features, device="meta")
-        self.weight, self.bias, self.treatment = source.weight, source.bias, treatment
+        self.weight, self.bias, self.config = source.weight, source.bias, config
         self.enabled = True
         self.watcher: Callable[[Role, Tensor], None] | None = None  # sees the matmul's operands
 
     def forward(self, inputs: Tensor) -> Tensor:
-        treatment, weight = self.treatment, self.weight.view_as(self.weight)
-        if treatment.stored_as_nvfp4:  # the gradient passes straight through the rounding
+        config, weight = self.config, self.weight.view_as(self.weight)
+        if config.stored_as_nvfp4:  # the gradient passes straight through the rounding
             weight = rounding(weight.is_cuda)(weight.detach()) + (weight - weight.detach())
         if not (self.enabled and torch.is_grad_enabled()):
             return linear(inputs, weight, self.bias)
         device = inputs.device.type
         dtype = torch.bfloat16 if torch.is_autocast_enabled(device) else weight.dtype
         rows = inputs.flatten(0, -2).to(dtype)
-        if treatment.levelled:
+        if config.levelled:
             levels = rows.detach().abs().mean(dim=1, keepdim=True)
             levels = torch.where(levels > 0, levels, 1)
             outputs = self._product(rows / levels, weight.to(dtype)) * levels
@@ -67,7 +67,7 @@ class QuantizedLinear(nn.Linear):
         return outputs if self.bias is None else outputs + self.bias.to(dtype)
 
     def _product(self, rows: Tensor, weight: Tensor) -> Tensor:
-        matmul = self.treatment.kernel or self.treatment.emulation
+        matmul = self.config.kernel or self.config.emulation
         operands = padded(rows, matmul.multiple), padded(weight, matmul.multiple)
         outputs = matmul(*operands)
         if self.watcher is not None:

@@ -15,6 +15,7 @@ from blockdraft.data.batches import TOKENS_PER_PASS
 from blockdraft.data.features import GB
 from blockdraft.draft.config import DraftConfig
 from blockdraft.draft.network import Draft
+from blockdraft.draft.roles import CODEBOOKS
 from blockdraft.errors import InputError
 from blockdraft.target.adapter import PREFILL_CHUNK
 from blockdraft.target.loading import count_weights, default_device, load_shape, pick_dtype
@@ -31,9 +32,9 @@ ADVICE = {
 def draft_weights(config: DraftConfig) -> tuple[int, int]:
     """How many are trained, and how many the saved codebooks add."""
     with torch.device("meta"):
-        sizes = {name: weight.numel() for name, weight in Draft(config).named_parameters()}
-    codebooks = sum(size for name, size in sizes.items() if "codebook" in name)
-    return sum(sizes.values()) - codebooks, codebooks
+        draft = Draft(config)
+    codebooks = sum(weight.numel() for weight in draft.parameters_with(*CODEBOOKS).values())
+    return sum(weight.numel() for weight in draft.parameters()) - codebooks, codebooks
 
 
 def device_bytes(settings: DeviceSettings) -> float:

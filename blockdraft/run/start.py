@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from blockdraft.config import DraftSettings, flag, given
-from blockdraft.draft.config import DraftConfig, check_shapes, default_dflash2, other_target
+from blockdraft.draft.config import DraftConfig, check_shapes, other_target, with_architecture
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import Origin
 from blockdraft.formats.reading import locate_draft, read_config
@@ -39,8 +39,8 @@ class Start:
         """The draft's own, but for a new block size or the upgrade to DFlash2."""
         config, shape = self.config, load_shape(target)
         check_shapes(self.name, config, target, shape)
-        if asked.architecture == "dflash2" and config.dflash2 is None:
-            config = replace(config, dflash2=default_dflash2(shape, on_gpu))
+        if asked.architecture and config.head is None:
+            config = with_architecture(config, asked.architecture, on_gpu)
         block_size = asked.block_size or config.block_size
         config = replace(config, block_size=block_size, num_target_layers=shape.layers)
         own = asdict(config.settings())

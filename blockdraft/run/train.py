@@ -28,7 +28,6 @@ from blockdraft.errors import refuse_changes
 from blockdraft.formats.card import Card
 from blockdraft.formats.dflash import config_from_json, config_to_json
 from blockdraft.formats.reading import load_draft
-from blockdraft.quant.plan import QuantPlan
 from blockdraft.run.domains import Domains, check_mix, stored_folders
 from blockdraft.run.job import Job, describe
 from blockdraft.run.rehearsal import rehearse
@@ -38,7 +37,9 @@ from blockdraft.target.loading import load_shape, load_tokenizer, trains_in_bf16
 from blockdraft.train import checkpoint
 from blockdraft.train.backends import make_backend
 from blockdraft.train.checkpoint import TrainState
+from blockdraft.train.initialization import initialize
 from blockdraft.train.loop import Loop
+from blockdraft.train.precision import QuantPlan
 from blockdraft.train.student import Student
 from blockdraft.train.tracking import check_trackers, open_log
 from blockdraft.train.trainer import CPU_RECIPE, GPU_RECIPE, Recipe, Trainer
@@ -178,14 +179,14 @@ class TrainStage:
         note(f"The draft computes in {'bf16, with fp32 weights' if in_bf16 else 'fp32'}.")
         student = Student(plan.config, features.target, plan.recipe.loss_vocabulary, in_bf16)
         student.draft.recompute = self._recomputes(job)
-        if plan.quantization.treatments:
+        if plan.quantization.configs:
             plan.quantization.apply(student.draft)
             note(plan.quantization.describe(student.draft))
         if plan.path:
             student.restore(checkpoint.read(plan.path, "model/"))
             note(f"Continuing from step {plan.state.step}.")
         else:
-            student.calibrate(samples, features, plan.start)
+            initialize(student, samples, features, plan.start)
         backend = make_backend(student, job.accelerator, job.launch)
         micro_batch, finish = self.settings.micro_batch, self.quantization.unquantized_finish
         trainer = Trainer(backend, features, plan.recipe, micro_batch, finish)

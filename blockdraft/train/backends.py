@@ -15,7 +15,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from blockdraft import ranks
 from blockdraft.errors import InputError
 from blockdraft.train.launch import Launch
-from blockdraft.train.sharding import local, split_like, whole
+from blockdraft.train.sharding import full_tensor, local, split_like
 from blockdraft.train.student import Student
 
 
@@ -25,7 +25,8 @@ class Backend:
     name = "ddp"
 
     def __init__(self, student: Student, accelerator: Accelerator, launch: Launch) -> None:
-        self.student, self.accelerator = student, accelerator
+        self.student = student
+        self.accelerator = accelerator
         self.model = self.wrap(launch)
         self.weights: dict[str, Tensor] = self.optimized()
 
@@ -66,10 +67,10 @@ class FullyShard(Backend):
         return self.student
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
-        return nullcontext()  # to delay the reduction would keep whole gradients
+        return nullcontext()  # to delay the reduction would keep unsharded gradients
 
 
-class Inert(torch.optim.Optimizer):
+class NoOpOptimizer(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         """ZeRO's step only passes on the weights that ours has set."""
 
@@ -93,7 +94,7 @@ class Zero(Backend):
             "zero_allow_untested_optimizer": True,
             "zero_optimization": zero | launch.zero,
         }
-        optimizer = Inert(self.student.parameters(), {"lr": 0.0})
+        optimizer = NoOpOptimizer(self.student.parameters(), {"lr": 0.0})
         with redirect_stdout(sys.stderr):
             engine, *_ = self.deepspeed.initialize(
                 model=self.student, optimizer=optimizer, config=config
@@ -118,15 +119,15 @@ class Zero(Backend):
 
     def publish(self) -> None:
         for name, weight in self.student.named_parameters():
-            self.deepspeed.utils.safe_set_full_fp32_param(weight, whole(self.rows[name]))
+            self.deepspeed.utils.safe_set_full_fp32_param(weight, full_tensor(self.rows[name]))
         self.model.step()
         super().publish()
 
     def held(self) -> dict[str, int]:
-        zero, is_third = self.model.optimizer, self.name == "zero3"
-        parts = (
-            zero.fp32_partitioned_groups_flat if is_third else zero.single_partition_of_fp32_groups
-        )
+        if self.name == "zero3":
+            parts = self.model.optimizer.fp32_partitioned_groups_flat
+        else:
+            parts = self.model.optimizer.single_partition_of_fp32_groups
         return super().held() | {"master weights": sum(part.numel() for part in parts)}
 
 

@@ -13,14 +13,15 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from blockdraft import ranks
 from blockdraft.console import note
 from blockdraft.errors import InputError
 from blockdraft.files import atomic, check_version
-from blockdraft.train.sharding import split_like, whole
+from blockdraft.train.sharding import full_tensor, split_like
+from blockdraft.train.student import Student
 
 VERSION = 1
 
@@ -84,14 +85,14 @@ def optimizer_states(
 
 def on_main(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Whole tensors in the main rank's host memory, gathered one at a time. Empty elsewhere."""
-    wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    wholes = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
     return {name: tensor.contiguous().cpu() for name, tensor in wholes if ranks.rank() == 0}
 
 
 def contents(
-    model: nn.Module, weights: dict[str, Tensor], optimizers: Sequence[Optimizer]
+    model: Student, weights: dict[str, Tensor], optimizers: Sequence[Optimizer]
 ) -> dict[str, Tensor]:
-    own = weights | dict(model.named_buffers(recurse=False))
+    own = weights | model.aids()
     tensors = {f"model/{name}": tensor for name, tensor in own.items()}
     for prefix, _, values in optimizer_states(weights, optimizers):
         tensors |= {prefix + key: value for key, value in sorted(values.items())}

@@ -74,5 +74,5 @@ class Launch:
     @property
     def sharded(self) -> tuple[str, ...]:
         """What each rank holds only a part of."""
-        stage = self.zero.get("stage", 3 * (self.backend == "fsdp2"))
+        stage = 3 if self.backend == "fsdp2" else self.zero.get("stage", 0)
         return ("optimizer state", "gradients", "weights")[:stage]

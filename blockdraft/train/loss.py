@@ -6,14 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from blockdraft.data.batches import Batch
+
 TEACHER_TEMPERATURE = 0.5
 LOGITS_PER_CHUNK = {"cpu": 2**20, "cuda": 2**27}
 
 
-def slot_weights(block_size: int) -> Tensor:
+def slot_weights(guesses: int) -> Tensor:
     """Later guesses count only if earlier ones stand, so they weigh less (the DFlash paper)."""
-    decay = 1 + 3 * block_size / 8
-    return torch.exp(-torch.arange(block_size - 1) / decay)
+    decay = 1 + 3 * (guesses + 1) / 8
+    return torch.exp(-torch.arange(guesses) / decay)
+
+
+def soft_labels(batch: Batch, shortlist: Tensor) -> tuple[Tensor, Tensor]:
+    """The target's likeliest tokens as indices into the sorted shortlist, and their weighted
+    probabilities. A token that the shortlist lacks gets none. [trained slots, top] each"""
+    trained = batch.trained
+    top_ids = batch.top_ids[trained]
+    labels = torch.searchsorted(shortlist, top_ids).clamp(max=len(shortlist) - 1)
+    probabilities = (batch.top_logits[trained] / TEACHER_TEMPERATURE).softmax(dim=-1)
+    probabilities = probabilities * (shortlist[labels] == top_ids)
+    weights = slot_weights(trained.shape[-1]).to(trained.device).expand(trained.shape)[trained]
+    return labels, probabilities * weights[:, None]
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, mass: Tensor) -> Tensor:
@@ -36,7 +50,8 @@ class ChunkedSum(torch.autograd.Function):
         row_gradients = [torch.zeros_like(tensor) for tensor in rows]
         for start in range(0, len(rows[0]), size):
             chunk = slice(start, start + size)
-            inputs = [t.detach().requires_grad_() for t in (shared, *(r[chunk] for r in rows))]
+            inputs = [shared, *(tensor[chunk] for tensor in rows)]
+            inputs = [tensor.detach().requires_grad_() for tensor in inputs]
             with torch.enable_grad():
                 value = term(chunk, *inputs)
             first, *others = torch.autograd.grad(value, inputs, materialize_grads=True)
@@ -53,28 +68,28 @@ class ChunkedSum(torch.autograd.Function):
 
 
 def distillation_loss(
-    head: Callable[[Tensor], Tensor],
+    to_logits: Callable[[Tensor], Tensor],
     hidden: Tensor,
     queries: Tensor,
-    successors: Tensor,
+    keys: Tensor,
     labels: Tensor,
     mass: Tensor,
     chunk_rows: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Half on the plain logits and half on the logits with the selector's scores. Also each guess.
+    """Half on the plain logits, and half on the logits with the head's scores. Also each guess.
 
-    hidden [rows, hidden], queries [rows, rank], successors [vocabulary, rank]; labels and their
-    weighted mass [rows, top]. A draft without a selector has rank 0.
+    hidden [rows, hidden]; the head's queries [rows, rank] and keys [vocabulary, rank], of rank 0
+    without a head; labels and their weighted mass [rows, top].
     """
-
     guesses = torch.zeros_like(labels[:, 0])
 
-    def term(chunk: slice, successors: Tensor, hidden: Tensor, queries: Tensor) -> Tensor:
-        logits = [head(hidden)]
+    def term(chunk: slice, keys: Tensor, hidden: Tensor, queries: Tensor) -> Tensor:
+        logits = [to_logits(hidden)]
         if queries.shape[1]:
-            logits.append(torch.addmm(logits[0], queries, successors.T))
+            logits.append(torch.addmm(logits[0], queries, keys.T))
         guesses[chunk] = logits[-1].argmax(dim=-1)
-        return torch.stack([cross_entropy(x, labels[chunk], mass[chunk]) for x in logits]).mean()
+        losses = [cross_entropy(each, labels[chunk], mass[chunk]) for each in logits]
+        return torch.stack(losses).mean()
 
-    size = chunk_rows or max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(successors))
-    return ChunkedSum.apply(term, size, successors, hidden, queries), guesses
+    size = chunk_rows or max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(keys))
+    return ChunkedSum.apply(term, size, keys, hidden, queries), guesses

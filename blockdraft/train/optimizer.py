@@ -6,23 +6,33 @@ import torch
 from torch import Tensor
 
 from blockdraft import ranks
-from blockdraft.train.sharding import split_like, whole
+from blockdraft.draft.roles import LAYER_PROJECTIONS, Role
+from blockdraft.train.sharding import full_tensor, split_like
+from blockdraft.train.student import Student
 
 WARMUP_STEPS = 10
 DECAY_SHARE = 0.6
 MOMENTUM = 0.75
 WEIGHT_DECAY = 0.05
 ITERATIONS = 4
-POLES = (0.03, 3.0)  # in units of the Gram matrix's mean eigenvalue
+LOW_POLE = 0.03  # in units of the Gram matrix's mean eigenvalue
+HIGH_POLE = 3.0
 MEAN_SINGULAR_VALUE = 0.8  # as a root mean square
 MOST_GAIN = 5.0  # so that an update of low rank stays small
-# Multiples of the rate. Weights near 1 must move further than a matrix's entries.
-ADAM_RATES = {"base_kernel": 15.0, "norm": 7.0, "selector": 4.5}
-WRITER_RATE = 11.0
+MUON_ROLES = (Role.FEATURE_PROJECTION, *LAYER_PROJECTIONS)
+# Multiples of the learning rate. Weights near 1 must move further than a matrix's entries.
+ADAM_FACTORS = {
+    Role.KERNEL: 15.0,
+    Role.NORM: 7.0,
+    Role.HEAD_PROJECTION: 4.5,
+    Role.QUERY_CODEBOOK: 4.5,
+    Role.KEY_CODEBOOK: 4.5,
+}
+OUTPUT_FACTOR = 11.0  # times the RMS of the embedding
 USUAL_RMS = 0.05  # of a matrix that we train
 
 
-def rate_factor(step: int, steps: int | None) -> float:
+def learning_rate_factor(step: int, steps: int | None) -> float:
     """Warm up, hold, then fall linearly. While it holds, the count of steps may still be open."""
     falling = 1.0 if steps is None else (steps - step) / (DECAY_SHARE * steps)
     return min(1.0, (step + 1) / WARMUP_STEPS, falling)
@@ -39,13 +49,17 @@ def newton_schulz(wide: Tensor) -> Tensor:
 
 def rational(wide: Tensor) -> Tensor:
     """Two damped inverses stand in for the Gram matrix's inverse root, at a third of the work."""
-    gram, identity = wide @ wide.T, torch.eye(len(wide), device=wide.device)
-    low, high = (
-        pole**0.5 * torch.cholesky_inverse(torch.linalg.cholesky(gram + pole * identity))
-        for pole in (each / len(wide) for each in POLES)
-    )
-    result = (low + high) @ wide
-    return result * (MEAN_SINGULAR_VALUE * len(wide) ** 0.5 / result.norm()).clamp(max=MOST_GAIN)
+    gram = wide @ wide.T
+    identity = torch.eye(len(wide), device=wide.device)
+
+    def damped_inverse(pole: float) -> Tensor:
+        damping = pole / len(wide)
+        factor = torch.linalg.cholesky(gram + damping * identity)
+        return damping**0.5 * torch.cholesky_inverse(factor)
+
+    result = (damped_inverse(LOW_POLE) + damped_inverse(HIGH_POLE)) @ wide
+    gain = MEAN_SINGULAR_VALUE * len(wide) ** 0.5 / result.norm()
+    return result * gain.clamp(max=MOST_GAIN)
 
 
 def orthogonalize(matrix: Tensor, in_bf16: bool) -> Tensor:
@@ -58,7 +72,7 @@ def orthogonalize(matrix: Tensor, in_bf16: bool) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """On whole or row-sharded matrices, of which each rank orthogonalizes its share.
+    """On unsharded or row-sharded matrices, of which each rank orthogonalizes its share.
 
     torch's own Muon always iterates in bf16, which most CPUs emulate very slowly.
     """
@@ -76,13 +90,14 @@ class Muon(torch.optim.Optimizer):
         work.sort(key=lambda item: item[0].numel())  # so that a round's ranks end together
         for start in range(0, len(work), ranks.count()):
             matrices = work[start : start + ranks.count()]
-            updates = [whole(self._nesterov(weight)) for weight, _ in matrices]
+            updates = [full_tensor(self._nesterov(weight)) for weight, _ in matrices]
             for own in ranks.share(updates):
                 own.copy_(orthogonalize(own, self.in_bf16))
             for owner, (weight, group) in enumerate(matrices):
                 update = split_like(ranks.broadcast(updates[owner], owner), weight)
                 size = 0.2 * max(weight.shape) ** 0.5 * group["scale"]  # AdamW's usual RMS
-                weight.mul_(1 - group["lr"] * WEIGHT_DECAY).sub_(update, alpha=group["lr"] * size)
+                weight.mul_(1 - group["lr"] * WEIGHT_DECAY)
+                weight.sub_(update, alpha=group["lr"] * size)
 
     def _nesterov(self, weight: Any) -> Tensor:
         momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
@@ -90,23 +105,25 @@ class Muon(torch.optim.Optimizer):
 
 
 def make_optimizers(
-    weights: dict[str, Tensor], table: Tensor, sizes: Tensor | None, lr: float, in_bf16: bool
+    student: Student, weights: dict[str, Tensor], lr: float
 ) -> list[torch.optim.Optimizer]:
-    """Layers write to a stream that starts at the embedding's scale, so their steps match it.
-
-    `sizes` is each weight's RMS in a draft that is adapted, where a large matrix takes large steps.
-    """
-    stream = float(table[:: max(1, len(table) // 4096)].float().square().mean().sqrt())
-    least = [0.0] * len(weights) if sizes is None else (sizes / USUAL_RMS).tolist()
-    matrices, others = [], []
-    for (name, weight), floor in zip(weights.items(), least, strict=True):
-        if weight.ndim == 2 and "conv" not in name and "selector" not in name:
-            scale = WRITER_RATE * stream if "o_proj" in name or "down_proj" in name else 1.0
-            matrices.append({"params": [weight], "scale": max(scale, floor)})
-        else:
-            factor = next((value for part, value in ADAM_RATES.items() if part in name), 1.0)
-            others.append({"params": [weight], "factor": factor})
+    """For the student's parameters, or the back end's copies of them under the same names."""
+    roles = {f"draft.{name}": role for name, role in student.draft.parameter_roles().items()}
+    table = student.target.embedding
+    embedding_rms = float(table[:: max(1, len(table) // 4096)].float().square().mean().sqrt())
+    matrices = []
+    others = []
+    for name, weight in weights.items():
+        role = roles[name]
+        if weight.ndim != 2 or role not in MUON_ROLES:
+            others.append({"params": [weight], "factor": ADAM_FACTORS.get(role, 1.0)})
+            continue
+        # The residual stream starts at the embedding's scale, so steps that add to it match that.
+        scale = OUTPUT_FACTOR * embedding_rms if role is Role.OUTPUT_PROJECTION else 1.0
+        if student.initial_rms:  # in an adapted draft, a large matrix takes large steps
+            scale = max(scale, float(student.initial_rms[name] / USUAL_RMS))
+        matrices.append({"params": [weight], "scale": scale})
     return [
-        Muon(matrices, lr, in_bf16),
+        Muon(matrices, lr, student.in_bf16),
         torch.optim.AdamW(others, lr, betas=(0.9, 0.95), weight_decay=0.0),
     ]

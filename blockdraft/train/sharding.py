@@ -1,10 +1,10 @@
-"""Tensors that are whole on each rank, or split by rows as a DTensor."""
+"""Tensors that each rank holds in full, or that are split by rows as a DTensor."""
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """All ranks must ask together."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

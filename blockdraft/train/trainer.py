@@ -13,13 +13,12 @@ from blockdraft.data.batches import Anchored, collate, draw_step, micro_batches
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample, Samples
-from blockdraft.eval.replay import replay
 from blockdraft.files import digest
-from blockdraft.quant.health import Census, quantized_layers, watching
+from blockdraft.quant.health import OverflowStatistics, quantized_layers, watching
 from blockdraft.train.backends import Backend
 from blockdraft.train.loss import slot_weights
-from blockdraft.train.optimizer import make_optimizers, rate_factor
-from blockdraft.train.sharding import local, whole
+from blockdraft.train.optimizer import learning_rate_factor, make_optimizers
+from blockdraft.train.sharding import full_tensor, local
 
 CLIP_NORM = 1.0
 STRETCHES = 64  # in one validation
@@ -53,15 +52,8 @@ class Trainer:
         self.backend, self.features = backend, features
         self.recipe, self.micro_batch = recipe, micro_batch
         self.student, self.device = backend.student, features.target.device
-        self.block_size = self.student.draft.config.block_size
-        embedding = features.target.embedding
-        self.optimizers = make_optimizers(
-            backend.weights,
-            embedding,
-            self.student.sizes,
-            recipe.learning_rate,
-            self.student.in_bf16,
-        )
+        self.guesses = self.student.draft.config.guesses
+        self.optimizers = make_optimizers(self.student, backend.weights, recipe.learning_rate)
 
     def gradients(self, drawn: list[Anchored]) -> Tensor:
         """Accumulate the gradient of a global batch's mean loss.
@@ -69,17 +61,17 @@ class Trainer:
         Returns that loss, then the count of blocks that kept at least 0, 1, 2 and more guesses.
         """
         # Every rank draws the whole batch, so it knows the divisor without asking the others.
-        weights = slot_weights(self.block_size)
-        divisor = sum(float((d.slots(self.block_size)[1] * weights).sum()) for d in drawn) or 1
-        totals = torch.zeros(1 + self.block_size, device=self.device)
+        weights = slot_weights(self.guesses)
+        divisor = sum(float((d.slots(self.guesses)[1] * weights).sum()) for d in drawn) or 1
+        totals = torch.zeros(2 + self.guesses, device=self.device)
         groups = micro_batches(drawn, self.micro_batch)
         for number, items in enumerate(groups, 1):
-            batch = collate(items, self.features, self.block_size)
+            batch = collate(items, self.features, self.guesses)
             with self.backend.accumulating(is_last=number == len(groups)):
                 loss, kept = self.backend.model(batch)
                 self.backend.backward(loss * (ranks.count() / divisor))  # ranks are averaged
             totals[0] += loss.detach() / divisor
-            reached = kept[..., None] >= torch.arange(self.block_size, device=self.device)
+            reached = kept[..., None] >= torch.arange(1 + self.guesses, device=self.device)
             totals[1:] += (reached & batch.trained[..., :1]).sum(dim=(0, 1))
         self.backend.collect()
         return ranks.total(totals)
@@ -89,8 +81,8 @@ class Trainer:
         recipe = self.recipe
         drawn = draw_step(data, recipe.seed, step, recipe.global_batch, recipe.anchors)
         totals, health = self._quantized_gradients(drawn, step, steps)
-        norm = whole(clip_grad_norm_(self.backend.weights.values(), CLIP_NORM))
-        rate = recipe.learning_rate * rate_factor(step, steps)
+        norm = full_tensor(clip_grad_norm_(self.backend.weights.values(), CLIP_NORM))
+        rate = recipe.learning_rate * learning_rate_factor(step, steps)
         is_finite = bool(norm.isfinite() & totals[0].isfinite())
         for optimizer in self.optimizers if is_finite else ():
             for group in optimizer.param_groups:
@@ -120,7 +112,7 @@ class Trainer:
         torch.manual_seed(int(digest(self.recipe.seed, step, ranks.rank())[:15], 16))
         if step % CENSUS_EVERY != 1:  # at step 0, the zero weights leave most gradients zero
             return self.gradients(drawn), {}
-        with watching(self.quantized, census := Census(self.quantized, self.device)):
+        with watching(self.quantized, census := OverflowStatistics(self.quantized, self.device)):
             return self.gradients(drawn), census.shares()
 
     def rehearse(self, samples: Samples) -> dict[str, float]:
@@ -154,9 +146,8 @@ class Trainer:
             offset = 37 * number % max(1, len(usable) - span + 1)
             items += [Anchored(sample, part) for part in usable[offset:][:span].split(width)]
         for group in micro_batches(items, self.micro_batch):
-            kept = self.backend.model(collate(group, self.features, self.block_size), True).tolist()
-            for item, counts in zip(group, kept, strict=False):
-                produced += replay(counts[: len(item.anchors)])
+            lengths = self.backend.model(collate(group, self.features, self.guesses), True)
+            produced += lengths[lengths > 0].tolist()
         totals = ranks.total(torch.tensor([sum(produced), len(produced)], device=self.device))
         tokens, passes = totals.tolist()
         return tokens / passes if passes else None
@@ -166,11 +157,11 @@ class Trainer:
         recipe, weights = self.recipe, self.backend.weights
         drawn = draw_step(data, recipe.seed, step, recipe.global_batch, recipe.anchors)
         groups = micro_batches(drawn, self.micro_batch)
-        batches = (collate(items, self.features, self.block_size) for items in groups)
+        batches = (collate(items, self.features, self.guesses) for items in groups)
         sound = [bool(b.features.isfinite().all() & b.top_logits.isfinite().all()) for b in batches]
         if ranks.anyone(not all(sound), self.device):
             return "The target's own features or logits are not finite. Try --precision fp32."
-        sizes = {name: float(whole(w.detach()).abs().max()) for name, w in weights.items()}
+        sizes = {name: float(full_tensor(w.detach()).abs().max()) for name, w in weights.items()}
         largest = max(sizes, key=lambda name: (sizes[name] != sizes[name], sizes[name]))
         return (
             f"The target's outputs are finite, and the draft's weights reach {sizes[largest]:.3g} "

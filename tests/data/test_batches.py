@@ -8,7 +8,7 @@ from tests import tiny
 def test_slots_learn_from_the_row_before_them_and_never_past_the_answer(tmp_path):
     model, sample = tiny.model(), tiny.sample(5, 3)
     features = tiny.features(tiny.student(tiny.target(model)), tmp_path)
-    batch = collate([Anchored(sample, torch.tensor([5]))], features, block_size=4)
+    batch = collate([Anchored(sample, torch.tensor([5]))], features, guesses=3)
     assert batch.trained.flatten().tolist() == [True, True, False]
     top = model(sample.ids[None]).logits[0, 5:7].topk(8)
     assert torch.equal(batch.top_ids[0, 0, :2], top.indices)

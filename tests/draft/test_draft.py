@@ -26,11 +26,16 @@ def student(request):
 
 
 def batch_of(student, sample, folder, anchors=ANCHORS):
-    return collate([Anchored(sample, anchors)], tiny.features(student, folder), 4)
+    return collate([Anchored(sample, anchors)], tiny.features(student, folder), 3)
+
+
+def training_states(student, batch):
+    context = student.draft.context(batch.features * student.feature_scale)
+    return student.draft(student.target.embedding, batch.anchor_tokens, batch.anchors, context)
 
 
 def training_logits(student, batch):
-    return student.states(batch)[0] @ student.target.head_weight.T
+    return training_states(student, batch)[0] @ student.target.head_weight.T
 
 
 def proposer_at(student, features, anchor):
@@ -96,7 +101,8 @@ def test_in_decoding_the_selector_scores_as_in_training_after_any_candidate(tmp_
     proposal = proposer.propose(sample.ids[5:6], span.slots[:, 0], span, torch.tensor([4]))
     candidates = proposal.candidates[0]
     previous = torch.cat([sample.ids[5:6], candidates[:-1, 2]])
-    scores = student.draft.candidate_selector(student.states(batch)[0, 0], previous, candidates)
+    queries = student.draft.head.queries(training_states(student, batch)[0, 0], previous)
+    scores = (student.draft.head.keys(candidates) * queries[:, None]).sum(dim=-1)
     logits = training_logits(student, batch)[0].gather(-1, candidates)
     torch.testing.assert_close(proposal.scores[0, :, 2], logits + scores, atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(proposal.scores[0, :, -1], logits, atol=1e-3, rtol=1e-4)

@@ -5,7 +5,7 @@ import torch
 
 from blockdraft.config import Sampling
 from blockdraft.data.shards import Sample
-from blockdraft.eval import estimate
+from blockdraft.eval import estimate, replay
 from blockdraft.inference.loop import Request
 from blockdraft.inference.pair import Pair
 from tests import tiny
@@ -13,7 +13,7 @@ from tests import tiny
 
 @pytest.mark.parametrize("anchors", [5, 128])
 def test_the_estimate_has_the_passes_of_the_real_loop(trained, anchors, monkeypatch):
-    monkeypatch.setattr(estimate, "ANCHORS_AT_ONCE", anchors)
+    monkeypatch.setattr(replay, "ANCHORS_AT_ONCE", anchors)
     pair = Pair.load(str(trained / "draft"), None, "fp32", None, None)
     requests = [Request(pair.encode(f"Count to {n}" + "!" * (n % 7)), 40) for n in range(8)]
     counts = set()

@@ -7,14 +7,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from blockdraft.draft.config import DFlash2Config
+from blockdraft.draft.config import SelectorConfig
+from blockdraft.draft.heads import head_scores
 from blockdraft.formats.dflash import Origin, save_draft
 from blockdraft.formats.reading import load_draft, read_config
 from blockdraft.target.loading import load_target
 from tests import tiny
 
 FORMATS = ["vllm", "sglang", "speculators", "gguf"]
-NARROW = DFlash2Config(2, 16, 8, 4)  # whose lattice fits a tiny hidden state
+NARROW = SelectorConfig(rank=8, top_k=4)  # whose lattice fits a tiny hidden state
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 1e7,
@@ -23,8 +24,8 @@ YARN = {
 }
 SHAPES = {
     "dflash": {"architecture": "dflash"},
-    "dflash2": {"dflash2": NARROW},
-    "sliding": {"dflash2": NARROW, "windows": (3, 3), "is_causal": None},
+    "dflash2": {"head": NARROW},
+    "sliding": {"head": NARROW, "windows": (3, 3), "is_causal": None},
     "yarn": {"architecture": "dflash", "rope_parameters": YARN},
 }
 
@@ -56,7 +57,7 @@ def logits(draft, target_folder):
     context, anchor = draft.context(features, torch.arange(9)[None]), torch.tensor([[9]])
     states = draft(target.embedding, anchor, anchor, context)
     tokens = torch.arange(20).expand(*states.shape[:3], -1)
-    scores = draft.candidate_selector(states, tokens[..., 3], tokens)
+    scores = head_scores(draft.head, states, tokens[..., 3:4], tokens)[..., 0, :]
     return draft.config.output_multiplier * states @ target.head_weight[:20].T + scores
 
 
@@ -80,7 +81,7 @@ def test_import_returns_what_was_exported(format, shape, dtype, cli, target_fold
 def test_scales_that_an_engine_ignores_move_into_the_weights(format, family, cli, tmp_path):
     target = tiny.save_target(tmp_path / "target", family=family)
     scales = {"input_embedding_scale": 3.0, "output_multiplier": 0.5}
-    draft = saved(tmp_path, target, dflash2=NARROW, **scales)
+    draft = saved(tmp_path, target, head=NARROW, **scales)
     export(cli, tmp_path, format)
     back = load_draft(str(tmp_path / "out"))
     torch.testing.assert_close(logits(back, target), logits(draft, target), rtol=1e-3, atol=1e-3)
@@ -101,12 +102,17 @@ def test_scales_that_an_engine_ignores_move_into_the_weights(format, family, cli
         ("speculators", "llama", {"softcap": 3.0}, "final_logit_softcapping"),
         ("speculators", "llama", {"is_causal": True}, "is_causal"),
         ("gguf", "llama", {}, "selector_top_k of 16 needs a hidden_size of 272"),
-        ("gguf", "llama", {"dflash2": None, "attention_bias": True}, "attention_bias"),
-        ("gguf", "llama", {"dflash2": None, "windows": (3, None), "is_causal": None}, "is_causal"),
+        ("gguf", "llama", {"architecture": "dflash", "attention_bias": True}, "attention_bias"),
         (
             "gguf",
             "llama",
-            {"dflash2": None, "rope_parameters": YARN | {"beta_fast": 9}},
+            {"architecture": "dflash", "windows": (3, None), "is_causal": None},
+            "is_causal",
+        ),
+        (
+            "gguf",
+            "llama",
+            {"architecture": "dflash", "rope_parameters": YARN | {"beta_fast": 9}},
             "rope_par",
         ),
     ],
@@ -157,7 +163,7 @@ def test_a_published_speculator_evaluates_and_adapts(cli, trained, prepared, pro
 
 
 def test_a_gguf_file_generates_and_adapts(cli, target_folder, prepared, tmp_path):
-    saved(tmp_path, target_folder, dflash2=NARROW)
+    saved(tmp_path, target_folder, head=NARROW)
     export(cli, tmp_path, "gguf", out="a.gguf")
     said = [
         cli("generate", "--draft", tmp_path / d, "--max-new-tokens", 8, "--chain", "Hi").out
@@ -169,7 +175,7 @@ def test_a_gguf_file_generates_and_adapts(cli, target_folder, prepared, tmp_path
 
 
 def test_a_gguf_export_replaces_only_an_earlier_one(cli, target_folder, tmp_path):
-    saved(tmp_path, target_folder, dflash2=NARROW)
+    saved(tmp_path, target_folder, head=NARROW)
     for _ in range(2):
         export(cli, tmp_path, "gguf")
     whole = (tmp_path / "out").read_bytes()
@@ -182,7 +188,7 @@ def test_a_gguf_export_replaces_only_an_earlier_one(cli, target_folder, tmp_path
 
 @pytest.mark.parametrize("share", [0.001, 0.02, 0.5, 0.99])
 def test_a_truncated_gguf_file_is_refused(share, cli, target_folder, tmp_path):
-    saved(tmp_path, target_folder, dflash2=NARROW)
+    saved(tmp_path, target_folder, head=NARROW)
     export(cli, tmp_path, "gguf")
     whole = (tmp_path / "out").read_bytes()
     (tmp_path / "cut.gguf").write_bytes(whole[: int(share * len(whole))])

@@ -15,6 +15,7 @@ from blockdraft.inference.rules import rule_for
 from blockdraft.inference.step import Stepper
 from blockdraft.target.adapter import Target
 from blockdraft.train.backends import Backend, FullyShard
+from blockdraft.train.initialization import initialize
 from blockdraft.train.launch import Launch
 from blockdraft.train.trainer import Recipe, Trainer
 from tests import tiny
@@ -76,7 +77,7 @@ def test_a_draft_learns_its_targets_answer(dtype, prompt, tmp_path):
     samples = [tiny.Sample(torch.tensor(ids + answer.tokens), prompt)]
     student = tiny.student(target, block_size=8, layers=1)
     features = tiny.features(student, tmp_path)
-    student.calibrate(samples, features)
+    initialize(student, samples, features)
     recipe = Recipe(1, 64, 0.01, tiny.VOCABULARY, 0)
     trainer = Trainer(Backend(student, Accelerator(), Launch()), features, recipe, 1)
     before = trainer.validate(samples)

@@ -10,10 +10,10 @@ from blockdraft.errors import InputError
 from blockdraft.quant.emulation import Emulation
 from blockdraft.quant.health import disagreement, products
 from blockdraft.quant.kernels import capability_of, load_kernel, pick_library
-from blockdraft.quant.linear import Treatment
-from blockdraft.quant.plan import QuantPlan
+from blockdraft.quant.linear import QuantConfig
 from blockdraft.train.backends import Backend
 from blockdraft.train.launch import Launch
+from blockdraft.train.precision import QuantPlan
 from blockdraft.train.trainer import Recipe, Trainer
 from tests import tiny
 
@@ -52,7 +52,7 @@ def test_a_kernel_gives_the_products_of_the_emulation(kernel, format):
         shapes = (rows, columns), (outputs, columns), (rows, outputs)
         operands = [torch.randn(shape, device="cuda") for shape in shapes]
         operands[0] *= torch.randn(columns, device="cuda").exp()
-        assert disagreement(Treatment(Emulation(format), kernel), *operands) < 1
+        assert disagreement(QuantConfig(Emulation(format), kernel), *operands) < 1
 
 
 def test_a_draft_of_odd_sizes_trains_as_under_emulation(kernel, library, format, tmp_path):

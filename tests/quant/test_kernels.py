@@ -20,7 +20,7 @@ from blockdraft.quant import kernels
 from blockdraft.quant.emulation import Emulation
 from blockdraft.quant.health import disagreement, products
 from blockdraft.quant.kernels import Kernel, from_torchao, from_transformer_engine, pick_library
-from blockdraft.quant.linear import QuantizedLinear, Treatment
+from blockdraft.quant.linear import QuantConfig, QuantizedLinear
 
 FORMATS = "fp8", "mxfp8", "nvfp4"
 ENGINE_SOURCE = Path(sys.prefix, "reference", "transformer_engine")  # install.sh puts it there
@@ -34,7 +34,7 @@ def operands():
 
 def assert_runs_on_odd_shapes(format, kernel):
     with FakeTensorMode():
-        layer = QuantizedLinear(nn.Linear(72, 40), Treatment(Emulation(format), kernel))
+        layer = QuantizedLinear(nn.Linear(72, 40), QuantConfig(Emulation(format), kernel))
         inputs = torch.zeros(3, 7, 72, requires_grad=True)
         outputs = layer(inputs)
         outputs.sum().backward()
@@ -54,7 +54,7 @@ def test_the_emulation_gives_the_three_products_of_torchao(format):
     both = (products(each, *operands()) for each in (Emulation(format), kernel))
     for ours, theirs, exact in zip(*both, products(linear, *operands()), strict=True):
         assert torch.dist(ours, theirs) < 0.15 * torch.dist(ours, exact)
-    assert disagreement(Treatment(Emulation(format), kernel), *operands()) < 1
+    assert disagreement(QuantConfig(Emulation(format), kernel), *operands()) < 1
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -63,7 +63,7 @@ def test_the_comparison_tells_a_wrong_kernel_from_a_right_one(format):
         return Emulation(format)(inputs, 2 * weight - weight.detach())
 
     def found(function):
-        return disagreement(Treatment(Emulation(format), Kernel(function, 32)), *operands())
+        return disagreement(QuantConfig(Emulation(format), Kernel(function, 32)), *operands())
 
     assert found(Emulation(format)) < 0.8
     assert found(linear) > 1

@@ -4,8 +4,8 @@ from torch import nn
 from torch.nn.functional import linear
 
 from blockdraft.quant.emulation import Emulation
-from blockdraft.quant.health import Census, products, watching
-from blockdraft.quant.linear import QuantizedLinear, Treatment
+from blockdraft.quant.health import OverflowStatistics, products, watching
+from blockdraft.quant.linear import QuantConfig, QuantizedLinear
 from blockdraft.quant.storage import as_stored
 from blockdraft.train.alarms import Alarms
 
@@ -22,7 +22,7 @@ def error(found, exact):
 @pytest.mark.parametrize(("format", "most"), [("fp8", 0.05), ("mxfp8", 0.05), ("nvfp4", 0.2)])
 def test_a_layer_is_quantized_in_training_and_exact_in_validation(format, most):
     source, inputs = nn.Linear(72, 40), torch.randn(3, 7, 72)
-    layer = QuantizedLinear(source, Treatment(Emulation(format)))
+    layer = QuantizedLinear(source, QuantConfig(Emulation(format)))
     assert most / 3 < error(layer(inputs), source(inputs)) < most
     with torch.no_grad():
         assert torch.equal(layer(inputs), source(inputs))
@@ -51,15 +51,15 @@ def test_levelling_keeps_one_huge_token_from_flushing_the_others():
     inputs[0] *= 1e6
     inputs[1] = 0
     errors = [
-        error(QuantizedLinear(source, treatment)(inputs)[1:], source(inputs)[1:])
-        for treatment in (Treatment(Emulation("fp8"), levelled=each) for each in (True, False))
+        error(QuantizedLinear(source, config)(inputs)[1:], source(inputs)[1:])
+        for config in (QuantConfig(Emulation("fp8"), levelled=each) for each in (True, False))
     ]
     assert errors[0] < 0.05 < 0.5 < errors[1]
 
 
 def test_the_mixed_recipe_sees_stored_weights_and_trains_the_whole_ones():
     source, inputs = nn.Linear(64, 32, bias=False), torch.randn(32, 64)
-    layer = QuantizedLinear(source, Treatment(Emulation("fp8"), stored_as_nvfp4=True))
+    layer = QuantizedLinear(source, QuantConfig(Emulation("fp8"), stored_as_nvfp4=True))
     outputs = layer(inputs)
     assert torch.equal(outputs, Emulation("fp8")(inputs, as_stored(source.weight)))
     outputs.sum().backward()
@@ -67,10 +67,10 @@ def test_the_mixed_recipe_sees_stored_weights_and_trains_the_whole_ones():
 
 
 def test_the_census_counts_what_is_lost_and_a_warning_names_the_layer():
-    layers = {"fc": QuantizedLinear(nn.Linear(16, 8), Treatment(Emulation("nvfp4")))}
+    layers = {"fc": QuantizedLinear(nn.Linear(16, 8), QuantConfig(Emulation("nvfp4")))}
     inputs = torch.full((4, 16), 0.01)
     inputs[:, 0] = torch.tensor([448, 448, 448, 17.0 - 0.01]) * 6  # the last scale rounds to 16
-    with watching(layers, census := Census(layers, torch.device("cpu"))):
+    with watching(layers, census := OverflowStatistics(layers, torch.device("cpu"))):
         layers["fc"](inputs).sum().backward()
     shares = census.shares()
     assert shares["fc/input/flushed"] == 60 / 64

@@ -5,8 +5,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from blockdraft.formats.dflash import stored_config, stored_tensors, write
 from blockdraft.formats.reading import load_draft
@@ -126,26 +125,6 @@ def test_a_run_neither_overwrites_its_start_nor_takes_one_late(cli, trained, tmp
     run = shutil.copytree(trained, tmp_path / "run")
     assert "overwrite" in cli("train", "--out", run, "--init", run / "draft", status=2).err
     assert "init was None" in cli("train", "--out", run, "--init", trained / "draft", status=2).err
-
-
-def test_a_checkpoint_with_no_whitening_or_domains_opens(cli, trained, tmp_path):
-    """Its codebooks read the centred embedding, over a third of its spread."""
-    run = shutil.copytree(trained, tmp_path / "run")
-    shutil.rmtree(run / "draft")
-    path = max(run.glob("checkpoints/*"))
-    with safe_open(path, "pt") as file:
-        metadata, tensors = file.metadata(), load_file(path)
-    del tensors["model/centre"], tensors["model/whitening"]
-    state = json.loads(metadata["state"])
-    del state["names"], state["lengths"], state["before"]
-    save_file(tensors, path, metadata | {"state": json.dumps(state)})
-    cli("train", "--out", run)
-    table = tiny.target().embedding
-    weight = tensors["model/draft.candidate_selector.successor_codebook.projection.weight"]
-    expected = (table - table.mean(dim=0)) / (table.std(dim=0).norm() / 3) @ weight.T
-    found = load_draft(str(run / "draft")).candidate_selector.successor_codebook.weight
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    cli("train", "--out", run, "--steps", 151)
 
 
 def test_one_config_with_a_mix_serves_prepare_and_train(cli, trained, logs, tmp_path):

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from blockdraft.formats.reading import load_draft
-from blockdraft.quant import plan
 from blockdraft.quant.emulation import Emulation
 from blockdraft.quant.kernels import Kernel
+from blockdraft.train import precision as plan
 
 
 def metrics(run):

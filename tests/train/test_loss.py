@@ -49,7 +49,7 @@ def test_logits_are_held_a_chunk_at_a_time_whatever_the_length(tmp_path):
     for length in (512, 8192):
         item = Anchored(tiny.sample(1, length - 1), torch.arange(1, length - 1, length // 64))
         with LargestLogits(150_000) as watched:
-            student(collate([item], tiny.features(student, tmp_path), 8))[0].backward()
+            student(collate([item], tiny.features(student, tmp_path), 7))[0].backward()
         rows.append(watched.rows)
     assert 0 < rows[0] == rows[1] < 64  # the whole would be 64 * 7 rows
 
@@ -67,8 +67,8 @@ def test_padding_changes_neither_loss_nor_gradients_on_any_attention_backend(bac
         Anchored(tiny.sample(5, 3), torch.tensor([5, 6])),
         Anchored(tiny.sample(5, 40), torch.arange(5, 37, 2)),
     ]
-    apart = loss_and_gradients(student, [collate([item], features, 4) for item in items])
+    apart = loss_and_gradients(student, [collate([item], features, 3) for item in items])
     with sdpa_kernel(backend):
-        padded = loss_and_gradients(student, [collate(items, features, 4)])
+        padded = loss_and_gradients(student, [collate(items, features, 3)])
     assert all(gradient.isfinite().all() for gradient in padded[1])
     torch.testing.assert_close(padded, apart, atol=2e-3, rtol=1e-3)

@@ -13,7 +13,7 @@ from blockdraft.inference.rules import rule_for
 from blockdraft.train import optimizer
 from blockdraft.train.backends import Backend
 from blockdraft.train.launch import Launch
-from blockdraft.train.optimizer import Muon, orthogonalize, rate_factor
+from blockdraft.train.optimizer import Muon, learning_rate_factor, orthogonalize
 from blockdraft.train.trainer import Recipe, Trainer
 from tests import tiny
 
@@ -99,5 +99,13 @@ def test_an_update_of_low_rank_stays_finite_and_small():
 
 
 def test_the_rate_does_not_depend_on_the_count_of_steps_before_it_falls():
-    assert [rate_factor(s, None) for s in range(40)] == [rate_factor(s, 100) for s in range(40)]
-    assert 0 < rate_factor(99, 100) < rate_factor(70, 100) < rate_factor(40, 100) == 1
+    assert [learning_rate_factor(s, None) for s in range(40)] == [
+        learning_rate_factor(s, 100) for s in range(40)
+    ]
+    assert (
+        0
+        < learning_rate_factor(99, 100)
+        < learning_rate_factor(70, 100)
+        < learning_rate_factor(40, 100)
+        == 1
+    )
