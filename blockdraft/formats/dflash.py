@@ -1,7 +1,8 @@
 """The DFlash and DFlash2 checkpoint, as the `dflash` package and the engines read it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import torch
@@ -33,6 +34,13 @@ VARIANTS = {
 }
 
 
+def read_key(stored: dict[str, Any], key: str, *types: type) -> Any:
+    """Raises KeyError or TypeError with the key, to which the caller adds the file's name."""
+    if type(stored[key]) not in types:
+        raise TypeError(repr(key))
+    return stored[key]
+
+
 @dataclass(frozen=True)
 class Origin:
     """What a draft of ours remembers: its target, and how its prompts were built."""
@@ -43,7 +51,30 @@ class Origin:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Origin":
-        return cls(Identity(**stored["target"]), stored["chat_template"], stored["template_kwargs"])
+        target = read_key(stored, "target", dict)
+        identity = Identity(
+            name=read_key(target, "name", str),
+            digest=read_key(target, "digest", str),
+            embedding_sample=read_key(target, "embedding_sample", list),
+        )
+        if any(type(value) not in (int, float) for value in identity.embedding_sample):
+            raise TypeError("'embedding_sample'")
+        return cls(
+            target=identity,
+            chat_template=read_key(stored, "chat_template", str, NoneType),
+            template_kwargs=read_key(stored, "template_kwargs", dict, NoneType),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "target": {
+                "name": self.target.name,
+                "digest": self.target.digest,
+                "embedding_sample": self.target.embedding_sample,
+            },
+            "chat_template": self.chat_template,
+            "template_kwargs": self.template_kwargs,
+        }
 
 
 def architecture_keys(config: DraftConfig) -> dict[str, Any]:
@@ -178,7 +209,7 @@ def stored_tensors(draft: Draft) -> dict[str, torch.Tensor]:
 
 
 def own_keys(origin: Origin | None) -> dict[str, Any]:
-    return {"blockdraft": {"format_version": VERSION, **asdict(origin)}} if origin else {}
+    return {"blockdraft": {"format_version": VERSION, **origin.to_json()}} if origin else {}
 
 
 def stored_config(draft: Draft, origin: Origin | None) -> dict[str, Any]:
