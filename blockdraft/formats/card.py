@@ -2,14 +2,16 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from blockdraft.console import printable
 from blockdraft.draft.config import DraftConfig
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import atomic, check_version, read_json, write_json
+from blockdraft.formats.dflash import read_key
 from blockdraft.formats.engines import ENGINES, TARGET_GGUF, Engine, Pairing, shell_line
 from blockdraft.formats.reading import locate_draft, read_keys
 from blockdraft.target.loading import explained, load_config, revision_of
@@ -38,6 +40,34 @@ class Source:
     tokens: int
     validation: float | None = None  # the acceptance length
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Source":
+        return cls(
+            name=read_key(stored, "name", str),
+            answers=read_key(stored, "answers", int),
+            tokens=read_key(stored, "tokens", int),
+            validation=read_key(stored, "validation", int, float, NoneType),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "answers": self.answers,
+            "tokens": self.tokens,
+            "validation": self.validation,
+        }
+
+
+def decoded_figures(decoded: dict[str, Any] | None) -> dict[str, Any] | None:
+    """What a card stores of an eval. Reading and writing both check it here."""
+    if not decoded:
+        return None
+    return {
+        "prompts": read_key(decoded, "prompts", int),
+        "acceptance_length": read_key(decoded, "acceptance_length", int, float),
+        "temperature": read_key(decoded, "temperature", int, float),
+    }
+
 
 @dataclass(frozen=True)
 class Card:
@@ -56,22 +86,49 @@ class Card:
 
     @classmethod
     def read(cls, draft: str) -> "Card":
-        """A draft from elsewhere gives an empty one."""
+        """A draft from elsewhere gives an empty card."""
         stored, path = read_keys(draft, "--draft")
-        facts, location = stored.get("card"), locate_draft(draft, "--draft")
-        with explained(draft, "--draft"):
-            if not Path(location).is_file() and (found := find(location, FACTS)):
-                facts, path = read_json(found), found
+        location = locate_draft(draft, "--draft")
+        if Path(location).is_file():
+            facts = stored.get("card")
+            advice = "Export it again."
+        else:
+            with explained(draft, "--draft"):
+                found = find(location, FACTS)
+            facts = read_json(found) if found else None
+            path = found or path
+            advice = "Delete it."
         if facts is None:
             return cls()
-        check_version(facts.pop("format_version", None), VERSION, path)
         try:
-            return cls(**facts | {"data": [Source(**each) for each in facts["data"]]})
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{path} is damaged at {first_line(error)}. Delete it.") from error
+            check_version(facts.get("format_version"), VERSION, path)
+            return cls.from_json(facts)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is damaged at {first_line(error)}. {advice}") from error
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Card":
+        return cls(
+            target=read_key(stored, "target", str, NoneType),
+            revision=read_key(stored, "revision", str, NoneType),
+            family=read_key(stored, "family", str, NoneType),
+            digest=read_key(stored, "digest", str, NoneType),
+            steps=read_key(stored, "steps", int, NoneType),
+            data=[Source.from_json(source) for source in read_key(stored, "data", list)],
+            decoded=decoded_figures(read_key(stored, "decoded", dict, NoneType)),
+        )
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": VERSION, **asdict(self)}
+        return {
+            "format_version": VERSION,
+            "target": self.target,
+            "revision": self.revision,
+            "family": self.family,
+            "digest": self.digest,
+            "steps": self.steps,
+            "data": [source.to_json() for source in self.data],
+            "decoded": decoded_figures(self.decoded),
+        }
 
     def pairing(self, config: DraftConfig) -> Pairing:
         return Pairing(config, self.target or "TARGET", self.revision, self.family)

@@ -35,10 +35,14 @@ VARIANTS = {
 
 
 def read_key(stored: dict[str, Any], key: str, *types: type) -> Any:
-    """Raises KeyError or TypeError with the key, to which the caller adds the file's name."""
-    if type(stored[key]) not in types:
+    """A stored value of one of these types. A key that may be null may also be absent.
+
+    The TypeError names only the key, as the caller knows the file.
+    """
+    value = stored.get(key) if isinstance(stored, dict) else None
+    if not isinstance(value, types):
         raise TypeError(repr(key))
-    return stored[key]
+    return value
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,8 @@ class Origin:
         target = read_key(stored, "target", dict)
         identity = Identity(
             name=read_key(target, "name", str),
-            digest=read_key(target, "digest", str),
-            embedding_sample=read_key(target, "embedding_sample", list),
+            digest=read_key(target, "digest", str, NoneType) or "",
+            embedding_sample=read_key(target, "embedding_sample", list, NoneType) or [],
         )
         if any(type(value) not in (int, float) for value in identity.embedding_sample):
             raise TypeError("'embedding_sample'")
