@@ -10,7 +10,7 @@ from typing import Any
 from blockdraft.console import printable
 from blockdraft.draft.config import DraftConfig
 from blockdraft.errors import InputError, first_line
-from blockdraft.files import atomic, check_version, read_json, write_json
+from blockdraft.files import atomic, check_version, has_keys, read_json, write_json
 from blockdraft.formats.dflash import read_key
 from blockdraft.formats.engines import ENGINES, TARGET_GGUF, Engine, Pairing, shell_line
 from blockdraft.formats.reading import locate_draft, read_keys
@@ -21,6 +21,11 @@ VERSION = 1
 FACTS, PAGE = "card.json", "README.md"
 TITLES = {"dflash": "DFlash", "dflash2": "DFlash2"}  # by architecture
 SIGNATURE = "<!-- Written by blockdraft from card.json. Remove this line to keep your edits. -->"
+
+
+def is_card(path: Path) -> bool:
+    """Whether blockdraft wrote this card.json."""
+    return has_keys(path, "format_version", "target", "family", "steps", "data")
 
 
 def one_line(text: str) -> str:

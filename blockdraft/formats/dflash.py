@@ -12,7 +12,7 @@ from transformers import Qwen3Config
 from blockdraft.draft.config import ConvolutionConfig, DraftConfig, SelectorConfig
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
-from blockdraft.files import atomic, write_json
+from blockdraft.files import atomic, has_keys, read_json, write_json
 from blockdraft.target.identity import Identity
 from blockdraft.target.weights import WEIGHTS
 
@@ -210,6 +210,16 @@ def stored_tensors(draft: Draft) -> dict[str, torch.Tensor]:
         name.replace("_codebook.weight", "_codebook"): tensor.contiguous().cpu()
         for name, tensor in draft.state_dict().items()
     }
+
+
+def is_shortlist(path: Path) -> bool:
+    """Whether this shortlist.json holds what blockdraft writes, and nothing more."""
+    if not has_keys(path, "tokens"):
+        return False
+    stored = read_json(path)
+    tokens = stored["tokens"]
+    is_ids = isinstance(tokens, list) and all(type(token) is int for token in tokens)
+    return len(stored) == 1 and (tokens is None or is_ids)
 
 
 def own_keys(origin: Origin | None) -> dict[str, Any]:
