@@ -7,8 +7,12 @@ import yaml
 from markdown_it import MarkdownIt
 
 from blockdraft.config import DEFAULT_TARGET
-from blockdraft.formats.card import Card, Source
+from blockdraft.errors import InputError
+from blockdraft.formats.card import Card, Source, is_card
+from blockdraft.formats.dflash import Origin, is_shortlist, save_draft
 from blockdraft.formats.engines import ENGINES
+from blockdraft.formats.reading import read_config
+from blockdraft.target.identity import Identity
 from tests import tiny
 
 
@@ -71,6 +75,81 @@ def test_a_page_that_the_user_wrote_stays(cli, trained, tmp_path):
     cli("train", "--out", run)
     assert (run / "draft/README.md").read_text() == "Mine"
     assert Card.read(str(run / "draft")).steps == 150
+
+
+STORED_CARD = {
+    "format_version": 1,
+    "target": "a/b",
+    "revision": "abc",
+    "family": "llama",
+    "digest": "def",
+    "steps": 3,
+    "data": [{"name": "logs", "answers": 1, "tokens": 2, "validation": 1.5}],
+    "decoded": {"prompts": 4, "acceptance_length": 2.5, "temperature": 0.0},
+}
+STORED_ORIGIN = {
+    "target": {"name": "a/b", "digest": "def", "embedding_sample": [0.5]},
+    "chat_template": "none",
+    "template_kwargs": {"thinking": False},
+}
+ORIGIN = Origin(Identity("a/b", "def", [0.5]), "none", {"thinking": False})
+
+
+@pytest.fixture
+def draft(tmp_path):
+    save_draft(tiny.draft(tiny.target()), ORIGIN, tmp_path)
+    (tmp_path / "card.json").write_text(json.dumps(STORED_CARD))
+    return tmp_path
+
+
+def test_the_stored_keys_are_those_of_version_1(draft):
+    card = Card(
+        "a/b", "abc", "llama", "def", 3, [Source("logs", 1, 2, 1.5)], STORED_CARD["decoded"]
+    )
+    assert Card.read(str(draft)) == card
+    assert card.to_json() == STORED_CARD
+    assert Origin.from_json(STORED_ORIGIN) == ORIGIN
+    assert ORIGIN.to_json() == STORED_ORIGIN
+
+
+def test_our_card_and_shortlist_are_told_from_other_files(draft):
+    names = ["card.json", "shortlist.json", "config.json", "model.safetensors", "absent", "."]
+    assert [name for name in names if is_card(draft / name)] == ["card.json"]
+    assert [name for name in names if is_shortlist(draft / name)] == ["shortlist.json"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "key"),
+    [
+        ({"target": 5}, "target"),
+        ({"steps": "many"}, "steps"),
+        ({"data": None}, "data"),
+        ({"data": [5]}, "name"),
+        ({"data": [{"name": "logs", "answers": "1", "tokens": 2}]}, "answers"),
+        ({"decoded": {"prompts": 4}}, "acceptance_length"),
+    ],
+)
+def test_a_damaged_card_is_named_with_its_key(damage, key, draft):
+    (draft / "card.json").write_text(json.dumps(STORED_CARD | damage))
+    with pytest.raises(InputError, match=f"card.json is damaged at '{key}'"):
+        Card.read(str(draft))
+
+
+@pytest.mark.parametrize(
+    ("damage", "key"),
+    [
+        ({"target": "a/b"}, "target"),
+        ({"target": {"digest": "def"}}, "name"),
+        ({"target": {"name": "a/b", "embedding_sample": ["x"]}}, "embedding_sample"),
+        ({"template_kwargs": []}, "template_kwargs"),
+    ],
+)
+def test_a_damaged_origin_is_named_with_its_key(damage, key, draft):
+    stored = json.loads((draft / "config.json").read_text())
+    stored["blockdraft"] |= damage
+    (draft / "config.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match=f"config.json is damaged at '{key}'"):
+        read_config(str(draft))
 
 
 @pytest.mark.slow
