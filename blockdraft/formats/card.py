@@ -142,7 +142,7 @@ class Card:
         """A page that the user wrote is left alone."""
         write_json(folder / FACTS, self.to_json())
         page = folder / PAGE
-        if not page.exists() or SIGNATURE.encode() in page.read_bytes():
+        if not page.exists() or (page.is_file() and SIGNATURE.encode() in page.read_bytes()):
             with atomic(page) as scratch:
                 scratch.write_text("\n\n".join(self._page(config, format)) + "\n", encoding="utf-8")
 

@@ -231,12 +231,16 @@ def stored_config(draft: Draft, origin: Origin | None) -> dict[str, Any]:
     return config_to_json(draft.config) | {"dtype": dtype} | own_keys(origin)
 
 
+def write_shortlist(folder: Path, tokens: list[int] | None) -> None:
+    write_json(folder / SHORTLIST, {"tokens": tokens})
+
+
 def write(
     folder: Path, draft: Draft, tensors: dict[str, torch.Tensor], config: dict[str, Any]
 ) -> None:
     with atomic(folder / WEIGHTS) as scratch:
         save_file(tensors, scratch, metadata={"format": "pt"})
-    write_json(folder / SHORTLIST, {"tokens": draft.shortlist})
+    write_shortlist(folder, draft.shortlist)
     write_json(folder / "config.json", config)
 
 

@@ -1,24 +1,40 @@
-"""Write a draft for an engine, or refuse it."""
+"""Write a draft for a serving engine, or refuse it.
+
+An export replaces only an earlier export. In a folder, config.json is first replaced by a
+placeholder and written last. So an interrupted export is known as ours, and nothing loads it.
+"""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors.torch import save_file
+from torch import Tensor
+
 from blockdraft.config import Format
-from blockdraft.draft.config import check_shapes
+from blockdraft.draft.config import DraftConfig, check_shapes
 from blockdraft.draft.network import Draft
 from blockdraft.draft.roles import Role
 from blockdraft.errors import InputError
-from blockdraft.files import check_writable, read_json
+from blockdraft.files import (
+    atomic,
+    check_writable,
+    has_keys,
+    is_replaceable,
+    read_json,
+    remove_scratch,
+    write_json,
+)
 from blockdraft.formats import dflash, gguf_file, speculators
-from blockdraft.formats.card import Card
+from blockdraft.formats.card import FACTS, PAGE, Card, is_card
 from blockdraft.formats.compressed import Quantized, quantize
 from blockdraft.formats.engines import ENGINES, VLLM, Engine, shell_line, speculators_objection
-from blockdraft.formats.reading import load_draft, locate_draft, read_config
+from blockdraft.formats.reading import UNFINISHED, load_draft, locate_draft, read_config
 from blockdraft.target.loading import load_config, load_shape, load_tokenizer, locate
-from blockdraft.target.weights import WEIGHTS
+from blockdraft.target.weights import INDEX, WEIGHTS
 
 MARK = {"exported_by": "blockdraft"}
+CONFIG = "config.json"
 
 
 class Exported(NamedTuple):
@@ -27,19 +43,62 @@ class Exported(NamedTuple):
     quantized: Quantized | None = None
 
 
+def is_run_draft(path: Path) -> bool:
+    """Whether training writes its draft here, even if it has not done so yet."""
+    run = path.parent
+    is_run = has_keys(run / "run.json", "format_version") or any(
+        run.glob("checkpoints/step-*.safetensors")
+    )
+    return path.name == "draft" and is_run
+
+
+def is_export_config(path: Path) -> bool:
+    if not has_keys(path, *MARK):
+        return False
+    stored = read_json(path)
+    # Other libraries keep the mark when they save a model that began as an export. They do not
+    # keep our own files.
+    has_our_files = dflash.is_shortlist(path.with_name(dflash.SHORTLIST)) or is_card(
+        path.with_name(FACTS)
+    )
+    return MARK.items() <= stored.items() and (UNFINISHED in stored or has_our_files)
+
+
+def foreign_files(folder: Path) -> list[Path]:
+    """What an export into this folder would replace, or be mixed up with, and did not write."""
+    owners = {CONFIG: is_export_config, dflash.SHORTLIST: dflash.is_shortlist, FACTS: is_card}
+    foreign = [
+        folder / name
+        for name, is_ours in owners.items()
+        if not is_replaceable(folder / name, is_ours)
+    ]
+    if not is_export_config(folder / CONFIG):
+        foreign += sorted(folder.glob("*.safetensors"))
+    if (folder / INDEX).exists():  # readers would follow it, and pass over our weights
+        foreign.append(folder / INDEX)
+    return foreign
+
+
 def check_free(out: Path, source: str, format: Format) -> None:
-    """An export replaces an earlier export, and no other model."""
+    """Refuse an `out` where the export would replace anything but an earlier export."""
     if format == "gguf":
         check_writable(out, "--out")
-        is_taken = out.exists()
-        is_export = gguf_file.is_gguf(out) and gguf_file.OWN_KEY in gguf_file.opened(out).fields
+        foreign = [] if is_replaceable(out, gguf_file.is_export) else [out]
+    elif out.exists() and not out.is_dir():
+        raise InputError(
+            f"{out} is a file, and a {format} export is a folder. Choose another --out."
+        )
     else:
         check_writable(out / WEIGHTS, "--out")
-        config = out / "config.json"
-        is_taken = config.exists() or any(out.glob("*.safetensors"))
-        is_export = config.exists() and MARK.items() <= read_json(config).items()
-    if is_taken and (not is_export or out.resolve() == Path(locate_draft(source, "--draft"))):
-        raise InputError(f"{out} holds what would be lost. Choose another --out.")
+        foreign = foreign_files(out)
+    if out.resolve() == Path(locate_draft(source, "--draft")):
+        raise InputError(f"{out} is the draft itself, which would be lost. Choose another --out.")
+    if foreign:
+        raise InputError(
+            f"{foreign[0]} is not from an earlier export, and would be lost. Choose another --out."
+        )
+    if is_run_draft(out.resolve()) or is_run_draft(out.parent.resolve() / out.name):
+        raise InputError(f"{out} is where a run keeps its own draft. Choose another --out.")
 
 
 def fold_scales(draft: Draft, embedding_scale: float) -> None:
@@ -72,8 +131,7 @@ def export_draft(source: str, format: Format, out: Path, target: str | None = No
         draft = load_finite(source)
         quantized = quantize(draft, format)
         stored = dflash.stored_config(draft, origin) | {"quantization_config": quantized.stated}
-        dflash.write(out, draft, quantized.tensors, stored | MARK)
-        card.write(out, config, format)
+        write_files(out, quantized.tensors, draft.shortlist, stored, card, config, format)
         return Exported((out / WEIGHTS).stat().st_size, quantized=quantized)
 
     if (target := target or card.target) is None:
@@ -110,6 +168,7 @@ def write_gguf(out: Path, draft: Draft, own: dict[str, Any], card: Card) -> Path
     target = card.pairing(draft.config).target
     rope = getattr(load_config(target).get_text_config(), "rope_parameters", None) or {}
     own |= {"card": card.to_json(), "num_target_layers": draft.config.num_target_layers}
+    remove_scratch(out.parent, out.name)
     gguf_file.write(out, draft, load_tokenizer(target), "mrope_section" in rope, own)
     return out
 
@@ -126,6 +185,28 @@ def write_folder(
             "dtype": stored["dtype"]
         }
     stored |= {dflash.IMPLIED_SCALE: scale} if scale != 1 else {}
-    dflash.write(out, draft, dflash.stored_tensors(draft), stored | own | MARK)
-    card.write(out, replace(draft.config, input_embedding_scale=scale), format)
+    config = replace(draft.config, input_embedding_scale=scale)
+    write_files(
+        out, dflash.stored_tensors(draft), draft.shortlist, stored | own, card, config, format
+    )
     return out / WEIGHTS
+
+
+def write_files(
+    out: Path,
+    tensors: dict[str, Tensor],
+    shortlist: list[int] | None,
+    stored_config: dict[str, Any],
+    card: Card,
+    config: DraftConfig,
+    format: Format,
+) -> None:
+    for name in (CONFIG, WEIGHTS, dflash.SHORTLIST, FACTS, PAGE):
+        remove_scratch(out, name)
+    with atomic(out / WEIGHTS) as scratch:
+        save_file(tensors, scratch, metadata={"format": "pt"})
+        # Only now, so that an earlier export outlives a failure of the one long write.
+        write_json(out / CONFIG, MARK | {UNFINISHED: True})
+    dflash.write_shortlist(out, shortlist)
+    card.write(out, config, format)
+    write_json(out / CONFIG, stored_config | MARK)

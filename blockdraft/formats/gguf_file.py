@@ -63,6 +63,7 @@ LAYER_TENSORS = {
     "mlp_conv.kernel_projection.weight": "ffn_conv_proj.weight",
 }
 BF16 = gguf.GGMLQuantizationType.BF16
+F32 = gguf.GGMLQuantizationType.F32
 
 
 def tensor_names(layers: int) -> dict[str, str]:
@@ -151,6 +152,19 @@ def parsed(path: Path, _version: tuple[int, int]) -> gguf.GGUFReader:
 
 def opened(path: Path) -> gguf.GGUFReader:
     return parsed(path, (path.stat().st_ino, path.stat().st_mtime_ns))
+
+
+def is_export(path: Path) -> bool:
+    """Whether `export` wrote this file. llama.cpp keeps our key in a copy that it quantizes."""
+    if not is_gguf(path):
+        return False
+    try:
+        reader = opened(path)
+    except InputError:
+        return False
+    return OWN_KEY in reader.fields and all(
+        tensor.tensor_type in (BF16, F32) for tensor in reader.tensors
+    )
 
 
 def read_keys(path: Path) -> dict[str, Any]:

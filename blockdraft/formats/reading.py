@@ -19,6 +19,8 @@ from blockdraft.target.identity import Identity
 from blockdraft.target.loading import explained, locate
 from blockdraft.target.weights import find, read_tensors
 
+UNFINISHED = "unfinished_export"  # a key of the config.json that stands in while an export runs
+
 
 def locate_draft(name: str, option: str) -> str:
     """The absolute path of a GGUF file or a folder, or a hub name as it is."""
@@ -33,7 +35,10 @@ def read_keys(name: str, option: str) -> tuple[dict[str, Any], Path]:
         return gguf_file.read_keys(path), path
     with explained(name, option):
         path = Path(cached_file(location, "config.json"))
-    return read_json(path), path
+    stored = read_json(path)
+    if UNFINISHED in stored:
+        raise InputError(f"{name} holds an export that did not finish. Repeat `blockdraft export`.")
+    return stored, path
 
 
 def read_config(name: str, option: str = "--draft") -> tuple[DraftConfig, Origin | None]:

@@ -18,6 +18,7 @@ from blockdraft.files import read_json
 from blockdraft.quant.storage import dequantized
 
 WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 
 
@@ -27,7 +28,7 @@ def find(location: str, file: str) -> Path | None:
 
 
 def read_tensors(location: str) -> dict[str, Tensor]:
-    index, tensors = find(location, f"{WEIGHTS}.index.json"), dict[str, Tensor]()
+    index, tensors = find(location, INDEX), dict[str, Tensor]()
     for file in set(read_json(index)["weight_map"].values()) if index else [WEIGHTS]:
         if (path := find(location, file)) is None:
             raise FileNotFoundError(f"it has no {file}")

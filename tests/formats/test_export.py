@@ -2,14 +2,20 @@
 
 import json
 import shutil
+from itertools import count
+from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from blockdraft.draft.config import SelectorConfig
 from blockdraft.draft.heads import head_scores
+from blockdraft.errors import InputError
 from blockdraft.formats.dflash import Origin, save_draft
+from blockdraft.formats.export import export_draft
 from blockdraft.formats.reading import load_draft, read_config
 from blockdraft.target.loading import load_target
 from tests import tiny
@@ -196,3 +202,136 @@ def test_a_truncated_gguf_file_is_refused(share, cli, target_folder, tmp_path):
         "cut.gguf is damaged"
         in export(cli, tmp_path, "vllm", draft="cut.gguf", out="b", status=2).err
     )
+
+
+def contents(path):
+    """Every file and folder at or under a path, hidden ones too."""
+    found = [path, *path.rglob("*")] if path.exists() else []
+    return {each.relative_to(path): each.is_file() and each.read_bytes() for each in found}
+
+
+@pytest.mark.parametrize("format", ["vllm", "fp8"])
+@pytest.mark.parametrize("over_an_export", [False, True])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("card.json", '{"format_version": 1, "title": "Mine"}'),
+        ("card.json", "Mine"),
+        ("shortlist.json", '{"tokens": ["mine"]}'),
+        ("shortlist.json", '{"tokens": [1], "note": "Mine"}'),
+        ("config.json", "Mine"),
+        ("config.json", '{"exported_by": "another"}'),
+        ("model.safetensors.index.json", "{}"),
+    ],
+)
+def test_a_file_of_the_users_stays(
+    name, text, over_an_export, format, cli, target_folder, tmp_path
+):
+    saved(tmp_path, target_folder)
+    (tmp_path / "out").mkdir()
+    if over_an_export:
+        export(cli, tmp_path, format)
+    (tmp_path / "out" / name).write_text(text)
+    before = contents(tmp_path / "out")
+    assert f"{name} is not from an earlier export" in export(cli, tmp_path, format, status=2).err
+    assert contents(tmp_path / "out") == before
+
+
+def test_a_model_that_began_as_an_export_stays(cli, target_folder, tmp_path):
+    saved(tmp_path, target_folder, head=NARROW)
+    export(cli, tmp_path, "vllm")
+    ours = shutil.ignore_patterns("card.json", "shortlist.json", "README.md")
+    shutil.copytree(tmp_path / "out", tmp_path / "tuned", ignore=ours)
+    assert "would be lost" in export(cli, tmp_path, "vllm", out="tuned", status=2).err
+
+    writer = gguf.GGUFWriter(tmp_path / "q8.gguf", "dflash")
+    writer.add_string("blockdraft.json", "{}")
+    kind = gguf.GGMLQuantizationType.Q8_0
+    writer.add_tensor(
+        "fc.weight", gguf.quants.quantize(np.ones((2, 32), "f"), kind), raw_dtype=kind
+    )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert "would be lost" in export(cli, tmp_path, "gguf", out="q8.gguf", status=2).err
+
+
+@pytest.mark.parametrize("format", ["vllm", "fp8", "gguf"])
+def test_a_runs_draft_folder_is_refused_before_it_exists(
+    format, cli, target_folder, prepared, tmp_path
+):
+    saved(tmp_path, target_folder, head=NARROW)
+    shutil.copytree(prepared, tmp_path / "run")
+    assert "its own draft" in export(cli, tmp_path, format, out="run/draft", status=2).err
+    assert not (tmp_path / "run/draft").exists()
+    export(cli, tmp_path, format, out="elsewhere/draft")
+
+
+def test_a_file_in_the_place_of_the_folder_is_refused(cli, target_folder, tmp_path):
+    saved(tmp_path, target_folder)
+    (tmp_path / "out").write_text("Mine")
+    assert "is a file" in export(cli, tmp_path, "vllm", status=2).err
+    assert "--out" in export(cli, tmp_path, "vllm", out="out/below", status=2).err
+    assert (tmp_path / "out").read_text() == "Mine"
+
+
+@pytest.mark.parametrize("format", ["vllm", "fp8", "gguf"])
+@pytest.mark.parametrize("over_an_export", [False, True])
+def test_an_export_killed_at_any_write_never_loads_mixed_and_can_be_repeated(
+    format, over_an_export, target_folder, tmp_path, monkeypatch
+):
+    class Killed(BaseException):
+        pass
+
+    def export_until(last_write, out):
+        """A killed process cleans nothing up."""
+        writes, replace = count(), Path.replace
+
+        def replace_or_die(scratch, path):
+            if next(writes) == last_write:
+                patch.setattr(shutil, "rmtree", lambda *_, **__: None)
+                raise Killed
+            return replace(scratch, path)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "replace", replace_or_die)
+            try:
+                export_draft(str(tmp_path / "new/draft"), format, out)
+            except Killed:
+                return False
+        return True
+
+    def visible(path):
+        return {name: data for name, data in contents(path).items() if ".partial" not in str(name)}
+
+    saved(tmp_path / "old", target_folder, architecture="dflash")
+    saved(tmp_path / "new", target_folder, head=NARROW)
+    for name in ("old", "new"):
+        export_draft(str(tmp_path / name / "draft"), format, tmp_path / name / "export/out")
+    for last_write in count():
+        folder = tmp_path / str(last_write)
+        if over_an_export:
+            shutil.copytree(tmp_path / "old/export", folder)
+        if export_until(last_write, folder / "out"):
+            break
+        assert visible(folder) != contents(folder)
+        if visible(folder) != contents(tmp_path / "old/export"):
+            with pytest.raises(InputError, match=r"did not finish|no config.json|not a folder"):
+                load_draft(str(folder / "out"))
+        export_draft(str(tmp_path / "new/draft"), format, folder / "out")
+        assert contents(folder) == contents(tmp_path / "new/export")
+    assert last_write == (1 if format == "gguf" else 6)
+
+
+def test_an_earlier_export_outlives_a_full_disk(cli, target_folder, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("No space left on device")
+
+    saved(tmp_path, target_folder)
+    export(cli, tmp_path, "vllm")
+    before = contents(tmp_path / "out")
+    monkeypatch.setattr("blockdraft.formats.export.save_file", fail)
+    with pytest.raises(OSError, match="No space"):
+        export_draft(str(tmp_path / "draft"), "fp8", tmp_path / "out")
+    assert contents(tmp_path / "out") == before
