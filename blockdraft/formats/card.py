@@ -12,7 +12,7 @@ from blockdraft.draft.config import DraftConfig
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import atomic, check_version, has_keys, read_json, write_json
 from blockdraft.formats.dflash import read_key
-from blockdraft.formats.engines import ENGINES, TARGET_GGUF, Engine, Pairing, shell_line
+from blockdraft.formats.engines import ENGINES, TARGET_GGUF, Pairing, ServingEngine, shell_line
 from blockdraft.formats.reading import locate_draft, read_keys
 from blockdraft.target.loading import explained, load_config, revision_of
 from blockdraft.target.weights import find
@@ -189,7 +189,7 @@ class Card:
         return [f"Figures are tokens per target pass, on one chain{when}.", "\n".join(lines)]
 
 
-def serving(engine: Engine, pairing: Pairing, format: str) -> list[str]:
+def serving(engine: ServingEngine, pairing: Pairing, format: str) -> list[str]:
     title = f"### {engine.title}"
     if objection := engine.objection(pairing):
         return [title, f"It cannot run this draft: {objection}."]

@@ -24,10 +24,10 @@ LAYOUTS: dict[Storage, dict[str, Any]] = {
 }
 
 
-class Quantized(NamedTuple):
-    tensors: dict[str, Tensor]
+class CompressedDraft(NamedTuple):
+    tensors: dict[str, Tensor]  # all of the checkpoint's, quantized or not
     stated: dict[str, Any]  # the config's `quantization_config`
-    layers: int
+    layers: int  # how many are quantized
     packed: int  # bytes of the quantized weights, with their scales
     in_bf16: int  # bytes of the same weights unquantized
 
@@ -60,7 +60,7 @@ def quantization_config(storage: Storage, others: list[str]) -> dict[str, Any]:
     }
 
 
-def quantize(draft: Draft, storage: Storage) -> Quantized:
+def quantize(draft: Draft, storage: Storage) -> CompressedDraft:
     """The projection of the features stays in bf16: its columns differ in size as they do."""
     layers = draft.modules_with(*LAYER_PROJECTIONS)
     weights: dict[str, Tensor] = {name: layer.weight.data for name, layer in layers.items()}
@@ -74,4 +74,4 @@ def quantize(draft: Draft, storage: Storage) -> Quantized:
     linear = [name for name, module in draft.named_modules() if isinstance(module, nn.Linear)]
     stated = quantization_config(storage, [name for name in linear if name not in weights])
     size = sum(tensor.nbytes for tensor in packed.values())
-    return Quantized(tensors | packed, stated, len(weights), size, in_bf16)
+    return CompressedDraft(tensors | packed, stated, len(weights), size, in_bf16)

@@ -24,7 +24,7 @@ class Pairing:
 
 
 @dataclass(frozen=True)
-class Engine:
+class ServingEngine:
     title: str
     format: Format  # of `export`
     takes: tuple[str, ...]  # formats that it loads, with "draft" for a run's own
@@ -120,7 +120,7 @@ def shell_line(words: list[str]) -> str:
 
 TARGET_GGUF = "target.gguf"
 OLDER = ("gpt2", "qwen2", *SCALED_IN_VLLM)
-VLLM = Engine(
+VLLM = ServingEngine(
     "vLLM 0.35",
     "vllm",
     ("draft", "sglang", "speculators", "fp8", "nvfp4"),
@@ -130,7 +130,7 @@ VLLM = Engine(
 )
 ENGINES = {
     "vllm": VLLM,
-    "sglang": Engine(
+    "sglang": ServingEngine(
         "SGLang 1.0",
         "sglang",
         ("draft", "vllm", "fp8", "nvfp4"),
@@ -139,5 +139,7 @@ ENGINES = {
         sglang_command,
         True,
     ),
-    "llama.cpp": Engine("llama.cpp", "gguf", (), OLDER, llama_cpp_objections, llama_cpp_command),
+    "llama.cpp": ServingEngine(
+        "llama.cpp", "gguf", (), OLDER, llama_cpp_objections, llama_cpp_command
+    ),
 }

@@ -27,8 +27,14 @@ from blockdraft.files import (
 )
 from blockdraft.formats import dflash, gguf_file, speculators
 from blockdraft.formats.card import FACTS, PAGE, Card, is_card
-from blockdraft.formats.compressed import Quantized, quantize
-from blockdraft.formats.engines import ENGINES, VLLM, Engine, shell_line, speculators_objection
+from blockdraft.formats.compressed import CompressedDraft, quantize
+from blockdraft.formats.engines import (
+    ENGINES,
+    VLLM,
+    ServingEngine,
+    shell_line,
+    speculators_objection,
+)
 from blockdraft.formats.reading import UNFINISHED, load_draft, locate_draft, read_config
 from blockdraft.target.loading import load_config, load_shape, load_tokenizer, locate
 from blockdraft.target.weights import INDEX, WEIGHTS
@@ -40,7 +46,7 @@ CONFIG = "config.json"
 class Exported(NamedTuple):
     size: int  # bytes of the file of weights
     command: str | None = None  # that serves it
-    quantized: Quantized | None = None
+    quantized: CompressedDraft | None = None
 
 
 def is_run_draft(path: Path) -> bool:
@@ -174,7 +180,7 @@ def write_gguf(out: Path, draft: Draft, own: dict[str, Any], card: Card) -> Path
 
 
 def write_folder(
-    out: Path, draft: Draft, own: dict[str, Any], card: Card, engine: Engine, format: Format
+    out: Path, draft: Draft, own: dict[str, Any], card: Card, engine: ServingEngine, format: Format
 ) -> Path:
     pairing = card.pairing(draft.config)
     fold_scales(draft, scale := engine.embedding_scale(pairing))
