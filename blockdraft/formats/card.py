@@ -18,7 +18,8 @@ from blockdraft.target.loading import explained, load_config, revision_of
 from blockdraft.target.weights import find
 
 VERSION = 1
-FACTS, PAGE = "card.json", "README.md"
+FACTS = "card.json"
+PAGE = "README.md"
 TITLES = {"dflash": "DFlash", "dflash2": "DFlash2"}  # by architecture
 SIGNATURE = "<!-- Written by blockdraft from card.json. Remove this line to keep your edits. -->"
 
@@ -34,12 +35,17 @@ def one_line(text: str) -> str:
 
 def literal(text: str) -> str:
     """A code span, in which Markdown and HTML do nothing."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {one_line(text)} {fence}" if "`" in text else f"`{one_line(text)}`"
+    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
+    if not longest_run:
+        return f"`{one_line(text)}`"
+    fence = "`" * (longest_run + 1)
+    return f"{fence} {one_line(text)} {fence}"
 
 
 @dataclass(frozen=True)
 class Source:
+    """One source of the training data."""
+
     name: str
     answers: int
     tokens: int
@@ -147,56 +153,67 @@ class Card:
                 scratch.write_text("\n\n".join(self._page(config, format)) + "\n", encoding="utf-8")
 
     def _page(self, config: DraftConfig, format: str) -> list[str]:
-        kind, pairing = TITLES[config.architecture], self.pairing(config)
-        is_on_hub = self.target and not Path(self.target).is_absolute()
-        base = f"base_model: {json.dumps(self.target)}\n" if is_on_hub else ""
-        about = [f"- Target: {literal(self.target) if self.target else 'not recorded'}"]
-        about += [f"- Its revision: {literal(self.revision)}"] if self.revision else []
-        about += [f"- Digest of its weights: {literal(self.digest)}"] if self.digest else []
-        about += [f"- Layers: {len(config.windows)}; guesses per block: {config.guesses}"]
-        about += [f"- Training steps: {self.steps:,}"] if self.steps is not None else []
-        about += [f"- Exported as {format}"] if format != "draft" else []
-        return [
-            f"---\n{base}tags: [speculative-decoding, dflash]\n---\n{SIGNATURE}",
-            f"# A {kind} draft",
+        """The README's paragraphs."""
+        base_model = ""
+        if self.target and not Path(self.target).is_absolute():  # a hub name
+            base_model = f"base_model: {json.dumps(self.target)}\n"
+        paragraphs = [
+            f"---\n{base_model}tags: [speculative-decoding, dflash]\n---\n{SIGNATURE}",
+            f"# A {TITLES[config.architecture]} draft",
             "It guesses a block of tokens for its target to verify, and cannot generate alone.",
-            "\n".join(about),
+            self._summary(config, format),
             "## Data and acceptance",
             *self._measurements(format),
             "## Serving",
             "Run the commands in this folder.",
-            *(part for engine in ENGINES.values() for part in serving(engine, pairing, format)),
         ]
+        for engine in ENGINES.values():
+            paragraphs += serving(engine, self.pairing(config), format)
+        return paragraphs
+
+    def _summary(self, config: DraftConfig, format: str) -> str:
+        lines = [f"- Target: {literal(self.target) if self.target else 'not recorded'}"]
+        if self.revision:
+            lines.append(f"- Its revision: {literal(self.revision)}")
+        if self.digest:
+            lines.append(f"- Digest of its weights: {literal(self.digest)}")
+        lines.append(f"- Layers: {len(config.windows)}; guesses per block: {config.guesses}")
+        if self.steps is not None:
+            lines.append(f"- Training steps: {self.steps:,}")
+        if format != "draft":
+            lines.append(f"- Exported as {format}")
+        return "\n".join(lines)
 
     def _measurements(self, format: str) -> list[str]:
         if not self.data:
             return ["Not recorded. `blockdraft eval` measures acceptance."]
-        lines = [
-            f"- {literal(each.name)}: {each.answers:,} answers with {each.tokens:,} tokens; "
-            + (
-                f"{each.validation:.2f} in greedy validation"
-                if each.validation
-                else "not validated"
-            )
-            for each in self.data
-        ]
-        if found := self.decoded:
+        lines = []
+        for source in self.data:
+            size = f"{source.answers:,} answers with {source.tokens:,} tokens"
+            validation = "not validated"
+            if source.validation:
+                validation = f"{source.validation:.2f} in greedy validation"
+            lines.append(f"- {literal(source.name)}: {size}; {validation}")
+        if decoded := self.decoded:
             lines.append(
-                f"- Decoding {found['prompts']} held-out prompts at temperature "
-                f"{found['temperature']:g}: {found['acceptance_length']:.2f}"
+                f"- Decoding {decoded['prompts']} held-out prompts at temperature "
+                f"{decoded['temperature']:g}: {decoded['acceptance_length']:.2f}"
             )
         when = ", before quantization" if format in ("fp8", "nvfp4") else ""
         return [f"Figures are tokens per target pass, on one chain{when}.", "\n".join(lines)]
 
 
 def serving(engine: ServingEngine, pairing: Pairing, format: str) -> list[str]:
-    title = f"### {engine.title}"
+    """An engine's paragraphs: its commands, or the reason why it cannot run the draft."""
+    paragraphs = [f"### {engine.title}"]
     if objection := engine.objection(pairing):
-        return [title, f"It cannot run this draft: {objection}."]
-    lines, draft = [], "."
+        return [*paragraphs, f"It cannot run this draft: {objection}."]
+    if engine.format == "gguf":
+        paragraphs.append(f"`{TARGET_GGUF}` is the target in GGUF.")
+    commands = []
+    draft = "."
     if not engine.serves(format, pairing):
         draft = "draft.gguf" if engine.format == "gguf" else f"./{engine.format}"
-        lines = [f"blockdraft export --draft . --format {engine.format} --out {draft}"]
-    lines.append(shell_line(engine.command(pairing, draft)))
-    remark = [f"`{TARGET_GGUF}` is the target in GGUF."] if engine.format == "gguf" else []
-    return [title, *remark, "\n".join(f"    {one_line(line)}" for line in lines)]
+        commands.append(f"blockdraft export --draft . --format {engine.format} --out {draft}")
+    commands.append(shell_line(engine.command(pairing, draft)))
+    return [*paragraphs, "\n".join(f"    {one_line(command)}" for command in commands)]

@@ -34,23 +34,28 @@ class CompressedDraft(NamedTuple):
 
 def fused_name(name: str) -> str:
     """Engines join q, k and v into one matrix, and gate and up into another."""
-    return re.sub(r"\b(gate|up)_proj$", "gate_up_proj", re.sub(r"\b[qkv]_proj$", "qkv_proj", name))
+    name = re.sub(r"\b[qkv]_proj$", "qkv_proj", name)
+    return re.sub(r"\b(gate|up)_proj$", "gate_up_proj", name)
 
 
 def pack(weights: dict[str, Tensor], storage: Storage) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, weight in weights.items():
-        group = [each for other, each in weights.items() if fused_name(other) == fused_name(name)]
-        parts = pack_fp8(weight) if storage == "fp8" else pack_nvfp4(weight, shared_scale(group))
+        if storage == "fp8":
+            parts = pack_fp8(weight)
+        else:
+            # An engine has one global scale for the matrices that it fuses.
+            fused = [weights[other] for other in weights if fused_name(other) == fused_name(name)]
+            parts = pack_nvfp4(weight, shared_scale(fused))
         tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
     return tensors
 
 
-def quantization_config(storage: Storage, others: list[str]) -> dict[str, Any]:
-    """`others` are the linear layers in bf16. They go by kind, as engines renumber the layers."""
+def quantization_config(storage: Storage, unquantized: list[str]) -> dict[str, Any]:
+    """Unquantized layers are matched by the end of their names, as engines renumber layers."""
     weights = {"type": "float", "symmetric": True, "dynamic": False, **LAYOUTS[storage]}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": None}
-    kinds = sorted({name.rpartition(".")[2] for name in (*others, "lm_head")})
+    kinds = sorted({name.rpartition(".")[2] for name in (*unquantized, "lm_head")})
     return {
         "quant_method": "compressed-tensors",
         "format": FORMATS[storage],
@@ -61,7 +66,7 @@ def quantization_config(storage: Storage, others: list[str]) -> dict[str, Any]:
 
 
 def quantize(draft: Draft, storage: Storage) -> CompressedDraft:
-    """The projection of the features stays in bf16: its columns differ in size as they do."""
+    """`fc` stays in bf16, since its columns differ in magnitude as much as the features do."""
     layers = draft.modules_with(*LAYER_PROJECTIONS)
     weights: dict[str, Tensor] = {name: layer.weight.data for name, layer in layers.items()}
     if storage == "nvfp4":

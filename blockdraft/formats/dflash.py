@@ -95,7 +95,7 @@ def architecture_keys(config: DraftConfig) -> dict[str, Any]:
 
 def config_to_json(config: DraftConfig) -> dict[str, Any]:
     """Every key is written out, since the readers' defaults differ."""
-    window = next(filter(None, config.windows), None)
+    window = next((window for window in config.windows if window), None)
     rope = config.rope_parameters
     return {
         "architectures": [CLASS_NAMES[config.architecture]],
@@ -172,7 +172,11 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
 
     rope = read_rope(stored, where)
     qwen = Qwen3Config(**{key: value for key, value in stored.items() if "rope" not in key})
-    convolution = head = None
+    is_causal = stored.get("is_causal")
+    if is_causal is None:
+        is_causal = keys.get("causal")
+    convolution = None
+    head = None
     if architecture == CLASS_NAMES["dflash2"]:
         convolution = ConvolutionConfig(required("conv_kernel_size"), required("conv_group_size"))
         head = SelectorConfig(required("selector_rank"), required("selector_top_k"))
@@ -195,7 +199,7 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
         context_limit=qwen.max_position_embeddings,
         convolution=convolution,
         head=head,
-        is_causal=keys.get("causal") if stored.get("is_causal") is None else stored["is_causal"],
+        is_causal=is_causal,
         attention_bias=qwen.attention_bias,
         norm_eps=qwen.rms_norm_eps,
         input_embedding_scale=keys.get("input_embedding_scale", 1.0) * keys.get(IMPLIED_SCALE, 1.0),
@@ -223,7 +227,9 @@ def is_shortlist(path: Path) -> bool:
 
 
 def own_keys(origin: Origin | None) -> dict[str, Any]:
-    return {"blockdraft": {"format_version": VERSION, **origin.to_json()}} if origin else {}
+    if origin is None:
+        return {}
+    return {"blockdraft": {"format_version": VERSION, **origin.to_json()}}
 
 
 def stored_config(draft: Draft, origin: Origin | None) -> dict[str, Any]:

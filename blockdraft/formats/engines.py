@@ -11,6 +11,8 @@ from blockdraft.formats.gguf_file import ROPE_KEYS
 # vLLM's own classes for these give no features, so transformers' classes run them. Those hand the
 # draft an embedding that is scaled already.
 SCALED_IN_VLLM = ("gemma", "gemma2", "gemma3_text")
+OLDER_FAMILIES = ("gpt2", "qwen2", *SCALED_IN_VLLM)
+TARGET_GGUF = "target.gguf"
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,13 @@ class ServingEngine:
     title: str
     format: Format  # of `export`
     takes: tuple[str, ...]  # formats that it loads, with "draft" for a run's own
-    closed_families: tuple[str, ...]  # their features are out of its reach
+    closed_families: tuple[str, ...]  # targets that it reads no features from
     own_objections: Callable[[DraftConfig], Iterator[str]]
     command: Callable[[Pairing, str], list[str]]
     samples_selector: bool = False  # otherwise its guesses are greedy at any temperature
 
     def sampling(self, asked: Sampling, config: DraftConfig) -> Sampling:
-        """Its defaults, where the user has not chosen. Block verification is an option of its."""
+        """This engine's defaults, where the user has not chosen. No engine verifies "coupled"."""
         is_greedy = not (self.samples_selector and config.head)
         if asked.draft_temperature is None and is_greedy:
             asked = replace(asked, draft_temperature=0.0)
@@ -42,7 +44,8 @@ class ServingEngine:
 
     def objection(self, pairing: Pairing) -> str | None:
         """Why it cannot run the draft in any format, with the setting at fault."""
-        config, taps = pairing.config, list(pairing.config.target_layer_ids)
+        config = pairing.config
+        taps = list(config.target_layer_ids)
         if pairing.family in self.closed_families:
             return f"it reads no features from a target of model_type {pairing.family}"
         if max(taps) + 1 == config.num_target_layers:
@@ -58,10 +61,10 @@ class ServingEngine:
 
     def serves(self, format: str, pairing: Pairing) -> bool:
         """Whether a draft in this format needs no further export."""
-        needs_no_folding = (
-            pairing.config.input_embedding_scale == self.embedding_scale(pairing) == 1
-        )
-        return format == self.format or (format in self.takes and needs_no_folding)
+        if format == self.format:
+            return True
+        is_scaled = pairing.config.input_embedding_scale != 1 or self.embedding_scale(pairing) != 1
+        return format in self.takes and not is_scaled
 
 
 def no_objections(config: DraftConfig) -> Iterator[str]:
@@ -95,7 +98,8 @@ def at_revision(pairing: Pairing) -> list[str]:
 
 def vllm_command(pairing: Pairing, draft: str) -> list[str]:
     words = ["vllm", "serve", pairing.target, *at_revision(pairing)]
-    words += ["--model-impl", "transformers"] if pairing.family in SCALED_IN_VLLM else []
+    if pairing.family in SCALED_IN_VLLM:
+        words += ["--model-impl", "transformers"]
     words += ["--spec-method", "dflash", "--spec-model", draft]
     return [*words, "--spec-tokens", str(pairing.config.guesses)]
 
@@ -118,28 +122,29 @@ def shell_line(words: list[str]) -> str:
     return " ".join('"$PWD"' if word == "." else shlex.quote(word) for word in words)
 
 
-TARGET_GGUF = "target.gguf"
-OLDER = ("gpt2", "qwen2", *SCALED_IN_VLLM)
 VLLM = ServingEngine(
-    "vLLM 0.35",
-    "vllm",
-    ("draft", "sglang", "speculators", "fp8", "nvfp4"),
-    ("gpt2",),
-    no_objections,
-    vllm_command,
+    title="vLLM 0.35",
+    format="vllm",
+    takes=("draft", "sglang", "speculators", "fp8", "nvfp4"),
+    closed_families=("gpt2",),
+    own_objections=no_objections,
+    command=vllm_command,
 )
-ENGINES = {
-    "vllm": VLLM,
-    "sglang": ServingEngine(
-        "SGLang 1.0",
-        "sglang",
-        ("draft", "vllm", "fp8", "nvfp4"),
-        OLDER,
-        no_objections,
-        sglang_command,
-        True,
-    ),
-    "llama.cpp": ServingEngine(
-        "llama.cpp", "gguf", (), OLDER, llama_cpp_objections, llama_cpp_command
-    ),
-}
+SGLANG = ServingEngine(
+    title="SGLang 1.0",
+    format="sglang",
+    takes=("draft", "vllm", "fp8", "nvfp4"),
+    closed_families=OLDER_FAMILIES,
+    own_objections=no_objections,
+    command=sglang_command,
+    samples_selector=True,
+)
+LLAMA_CPP = ServingEngine(
+    title="llama.cpp",
+    format="gguf",
+    takes=(),
+    closed_families=OLDER_FAMILIES,
+    own_objections=llama_cpp_objections,
+    command=llama_cpp_command,
+)
+ENGINES = {"vllm": VLLM, "sglang": SGLANG, "llama.cpp": LLAMA_CPP}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from safetensors.torch import save_file
 from torch import Tensor
 
-from blockdraft.config import Format
+from blockdraft.config import Format, Storage
 from blockdraft.draft.config import DraftConfig, check_shapes
 from blockdraft.draft.network import Draft
 from blockdraft.draft.roles import Role
@@ -28,9 +28,11 @@ from blockdraft.files import (
 from blockdraft.formats import dflash, gguf_file, speculators
 from blockdraft.formats.card import FACTS, PAGE, Card, is_card
 from blockdraft.formats.compressed import CompressedDraft, quantize
+from blockdraft.formats.dflash import Origin
 from blockdraft.formats.engines import (
     ENGINES,
     VLLM,
+    Pairing,
     ServingEngine,
     shell_line,
     speculators_objection,
@@ -52,22 +54,24 @@ class Exported(NamedTuple):
 def is_run_draft(path: Path) -> bool:
     """Whether training writes its draft here, even if it has not done so yet."""
     run = path.parent
-    is_run = has_keys(run / "run.json", "format_version") or any(
-        run.glob("checkpoints/step-*.safetensors")
-    )
-    return path.name == "draft" and is_run
+    has_settings = has_keys(run / "run.json", "format_version")
+    has_checkpoints = any(run.glob("checkpoints/step-*.safetensors"))
+    return path.name == "draft" and (has_settings or has_checkpoints)
 
 
 def is_export_config(path: Path) -> bool:
     if not has_keys(path, *MARK):
         return False
     stored = read_json(path)
+    if not MARK.items() <= stored.items():
+        return False
     # Other libraries keep the mark when they save a model that began as an export. They do not
     # keep our own files.
-    has_our_files = dflash.is_shortlist(path.with_name(dflash.SHORTLIST)) or is_card(
-        path.with_name(FACTS)
+    return (
+        UNFINISHED in stored
+        or dflash.is_shortlist(path.with_name(dflash.SHORTLIST))
+        or is_card(path.with_name(FACTS))
     )
-    return MARK.items() <= stored.items() and (UNFINISHED in stored or has_our_files)
 
 
 def foreign_files(folder: Path) -> list[Path]:
@@ -123,38 +127,36 @@ def fold_scales(draft: Draft, embedding_scale: float) -> None:
 
 def load_finite(source: str) -> Draft:
     draft = load_draft(source)
-    if broken := [name for name, w in draft.named_parameters() if not w.isfinite().all()]:
-        raise InputError(f"{broken[0]} of {source} is not finite. Export another draft.")
+    for name, weight in draft.named_parameters():
+        if not weight.isfinite().all():
+            raise InputError(f"{name} of {source} is not finite. Export another draft.")
     return draft
 
 
 def export_draft(source: str, format: Format, out: Path, target: str | None = None) -> Exported:
     check_free(out, source, format)
-    (config, origin), card = read_config(source), Card.read(source)
+    config, origin = read_config(source)
+    card = Card.read(source)
     if origin and not card.target:
         card = replace(card, target=origin.target.name, digest=origin.target.digest or None)
     if format == "fp8" or format == "nvfp4":
-        draft = load_finite(source)
-        quantized = quantize(draft, format)
-        stored = dflash.stored_config(draft, origin) | {"quantization_config": quantized.stated}
-        write_files(out, quantized.tensors, draft.shortlist, stored, card, config, format)
-        return Exported((out / WEIGHTS).stat().st_size, quantized=quantized)
+        return write_quantized(out, load_finite(source), origin, card, format)
 
-    if (target := target or card.target) is None:
+    target = target or card.target
+    if target is None:
         raise InputError(f"The draft {source} does not name its target. Give --target.")
-    target, shape = locate(target, "--target"), load_shape(target)
+    target = locate(target, "--target")
+    shape = load_shape(target)
     check_shapes(source, config, target, shape)
-    if target != card.target or not card.family:
-        digest = card.digest if target == card.target else None
-        card = replace(card, **Card.target_facts(target), digest=digest)
     config = replace(config, num_target_layers=shape.layers)
-    engine = next((each for each in ENGINES.values() if each.format == format), VLLM)
-    objection = engine.objection(card.pairing(config))
-    if format == "speculators":
-        objection = objection or speculators_objection(config)
-        if engine.embedding_scale(card.pairing(config)) != 1:
-            objection = f"a target of model_type {card.family} needs --format vllm"
-    if objection:
+    if target != card.target:
+        card = replace(card, **Card.target_facts(target), digest=None)
+    elif not card.family:
+        card = replace(card, **Card.target_facts(target))
+
+    pairing = card.pairing(config)
+    engine = engine_for(format)
+    if objection := format_objection(format, engine, pairing):
         raise InputError(
             f"{engine.title} cannot run {source} as {format}: {objection}. "
             "Choose another --format, or train with other settings."
@@ -162,39 +164,64 @@ def export_draft(source: str, format: Format, out: Path, target: str | None = No
     draft = load_finite(source)
     draft.config = config
     if format == "gguf":
-        file = write_gguf(out, draft, dflash.own_keys(origin), card)
+        file = write_gguf(out, draft, origin, card)
     else:
-        file = write_folder(out, draft, dflash.own_keys(origin), card, engine, format)
-    return Exported(
-        file.stat().st_size, shell_line(engine.command(card.pairing(config), str(out.absolute())))
-    )
+        file = write_folder(out, draft, origin, card, format)
+    command = engine.command(pairing, str(out.absolute()))
+    return Exported(file.stat().st_size, shell_line(command))
 
 
-def write_gguf(out: Path, draft: Draft, own: dict[str, Any], card: Card) -> Path:
+def engine_for(format: Format) -> ServingEngine:
+    """vLLM serves the formats that are not an engine's own."""
+    return next((engine for engine in ENGINES.values() if engine.format == format), VLLM)
+
+
+def format_objection(format: Format, engine: ServingEngine, pairing: Pairing) -> str | None:
+    if format != "speculators":
+        return engine.objection(pairing)
+    if engine.embedding_scale(pairing) != 1:
+        return f"a target of model_type {pairing.family} needs --format vllm"
+    return engine.objection(pairing) or speculators_objection(pairing.config)
+
+
+def write_gguf(out: Path, draft: Draft, origin: Origin | None, card: Card) -> Path:
     target = card.pairing(draft.config).target
     rope = getattr(load_config(target).get_text_config(), "rope_parameters", None) or {}
-    own |= {"card": card.to_json(), "num_target_layers": draft.config.num_target_layers}
+    own_keys = dflash.own_keys(origin)
+    own_keys["card"] = card.to_json()
+    own_keys["num_target_layers"] = draft.config.num_target_layers
     remove_scratch(out.parent, out.name)
-    gguf_file.write(out, draft, load_tokenizer(target), "mrope_section" in rope, own)
+    gguf_file.write(out, draft, load_tokenizer(target), "mrope_section" in rope, own_keys)
     return out
 
 
+def write_quantized(
+    out: Path, draft: Draft, origin: Origin | None, card: Card, storage: Storage
+) -> Exported:
+    compressed = quantize(draft, storage)
+    stored = dflash.stored_config(draft, origin)
+    stored["quantization_config"] = compressed.stated
+    write_files(out, compressed.tensors, draft.shortlist, stored, card, draft.config, storage)
+    return Exported((out / WEIGHTS).stat().st_size, quantized=compressed)
+
+
 def write_folder(
-    out: Path, draft: Draft, own: dict[str, Any], card: Card, engine: ServingEngine, format: Format
+    out: Path, draft: Draft, origin: Origin | None, card: Card, format: Format
 ) -> Path:
     pairing = card.pairing(draft.config)
-    fold_scales(draft, scale := engine.embedding_scale(pairing))
+    scale = engine_for(format).embedding_scale(pairing)
+    fold_scales(draft, scale)
     stored = dflash.stored_config(draft, None)
     if format == "speculators":
-        classes = load_config(pairing.target).architectures or []
-        stored = speculators.to_json(draft.config, pairing.target, classes) | {
-            "dtype": stored["dtype"]
-        }
-    stored |= {dflash.IMPLIED_SCALE: scale} if scale != 1 else {}
+        dtype = stored["dtype"]
+        architectures = load_config(pairing.target).architectures or []
+        stored = speculators.to_json(draft.config, pairing.target, architectures)
+        stored["dtype"] = dtype
+    if scale != 1:
+        stored[dflash.IMPLIED_SCALE] = scale
+    stored |= dflash.own_keys(origin)
     config = replace(draft.config, input_embedding_scale=scale)
-    write_files(
-        out, dflash.stored_tensors(draft), draft.shortlist, stored | own, card, config, format
-    )
+    write_files(out, dflash.stored_tensors(draft), draft.shortlist, stored, card, config, format)
     return out / WEIGHTS
 
 

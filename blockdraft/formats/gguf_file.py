@@ -67,58 +67,66 @@ F32 = gguf.GGMLQuantizationType.F32
 
 
 def tensor_names(layers: int) -> dict[str, str]:
-    """Ours -> llama.cpp's"""
-    pairs = LAYER_TENSORS.items()
-    return TENSORS | {f"layers.{n}.{a}": f"blk.{n}.{b}" for n in range(layers) for a, b in pairs}
+    """From our names to llama.cpp's."""
+    names = dict(TENSORS)
+    for layer in range(layers):
+        for ours, theirs in LAYER_TENSORS.items():
+            names[f"layers.{layer}.{ours}"] = f"blk.{layer}.{theirs}"
+    return names
 
 
-def metadata(draft: Draft, in_sections: bool) -> dict[str, Any]:
-    config, stored = draft.config, config_to_json(draft.config)
+def metadata(draft: Draft, has_mrope: bool) -> dict[str, Any]:
+    config = draft.config
+    stored = config_to_json(config)
     keys = stored | stored["dflash_config"]
-    keys |= {key: float(keys[key]) for key in FLOATS if keys[key] is not None}
-    rope = {
-        k: float(v) if k in ("rope_theta", "factor") else v
-        for k, v in config.rope_parameters.items()
-    }
-    values = {KEYS[key]: keys.get(key) for key in KEYS}
-    values |= {ROPE_KEYS[key]: value for key, value in rope.items() if value != "default"}
+    # GGUF is typed, and a config may give a float as an integer.
+    for key in FLOATS:
+        if keys[key] is not None:
+            keys[key] = float(keys[key])
+    values = {theirs: keys.get(ours) for ours, theirs in KEYS.items()}
+    for key, value in config.rope_parameters.items():
+        if key in ("rope_theta", "factor"):
+            values[ROPE_KEYS[key]] = float(value)
+        elif value != "default":
+            values[ROPE_KEYS[key]] = value
     values["attention.value_length"] = config.head_dim
     values["attention.causal"] = any(config.causal_layers())
     values["target_layers"] = [tap + 1 for tap in config.target_layer_ids]
     if any(config.windows):
         values["attention.sliding_window_pattern"] = [bool(window) for window in config.windows]
-    if in_sections:  # such a target's positions have four parts, and the draft turns by the first
+    if has_mrope:  # the target's positions have four parts, and the draft rotates by the first
         values["rope.dimension_sections"] = [config.head_dim // 2, 0, 0, 0]
     return {f"{ARCHITECTURE}.{key}": value for key, value in values.items() if value is not None}
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, size: int) -> None:
     """llama.cpp splits text with the target's own file, so no rules for that are written."""
-    tokens, special = {i: token for token, i in tokenizer.get_vocab().items()}, gguf.TokenType
-    kinds = dict.fromkeys(tokens, special.NORMAL) | {
-        i: special.CONTROL if token.special else special.USER_DEFINED
-        for i, token in tokenizer.added_tokens_decoder.items()
-    }
+    tokens = {i: token for token, i in tokenizer.get_vocab().items()}
+    kinds = dict.fromkeys(tokens, gguf.TokenType.NORMAL)
+    for i, token in tokenizer.added_tokens_decoder.items():
+        kinds[i] = gguf.TokenType.CONTROL if token.special else gguf.TokenType.USER_DEFINED
     backend = getattr(tokenizer, "backend_tokenizer", None)
     model = json.loads(backend.to_str())["model"] if backend else {}
     merges = [] if model.get("byte_fallback") else model.get("merges")
     writer.add_tokenizer_model("gpt2" if merges else "llama")
     writer.add_tokenizer_pre("default")
     writer.add_token_list([tokens.get(i, f"[PAD{i}]") for i in range(size)])
-    writer.add_token_types([kinds.get(i, special.UNUSED) for i in range(size)])
+    writer.add_token_types([kinds.get(i, gguf.TokenType.UNUSED) for i in range(size)])
     if merges:
         writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
     if tokenizer.eos_token_id is not None:
         writer.add_eos_token_id(tokenizer.eos_token_id)
 
 
-def write(path: Path, draft: Draft, tokenizer: Any, in_sections: bool, own: dict[str, Any]) -> None:
+def write(path: Path, draft: Draft, tokenizer: Any, has_mrope: bool, own: dict[str, Any]) -> None:
     """Matrices keep bf16. llama.cpp needs all else in fp32."""
     with atomic(path) as scratch:
         writer = gguf.GGUFWriter(scratch, ARCHITECTURE)
-        for key, value in metadata(draft, in_sections).items():
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
-            writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value))
+        for key, value in metadata(draft, has_mrope).items():
+            if type(value) is int:
+                writer.add_uint32(key, value)
+            else:
+                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         writer.add_string(OWN_KEY, json.dumps(own | {"shortlist": draft.shortlist}))
         add_vocabulary(writer, tokenizer, draft.config.vocab_size)
         writer.add_mask_token_id(draft.config.mask_token_id)
@@ -173,15 +181,17 @@ def read_keys(path: Path) -> dict[str, Any]:
 
     def get(key: str, prefix: str = f"{ARCHITECTURE}.") -> Any:
         value = stored[prefix + key].contents() if prefix + key in stored else None
-        return float(f"{value:.7g}") if isinstance(value, float) else value  # it was fp32
+        # Stored as fp32, 1e-6 would come back as 9.999999974752427e-07.
+        return float(f"{value:.7g}") if isinstance(value, float) else value
 
-    if (kind := get("general.architecture", "")) != ARCHITECTURE or TOKENS_KEY not in stored:
+    kind = get("general.architecture", prefix="")
+    if kind != ARCHITECTURE or TOKENS_KEY not in stored:
         raise InputError(f"{path} holds a {kind} model. Name a DFlash draft with its vocabulary.")
     keys = {ours: get(theirs) for ours, theirs in KEYS.items() if get(theirs) is not None}
     rope = {ours: get(theirs) for ours, theirs in ROPE_KEYS.items() if get(theirs) is not None}
     pattern = get("attention.sliding_window_pattern") or [False] * keys.get("num_hidden_layers", 0)
-    if (turned := get("rope.dimension_count")) and "head_dim" in keys:
-        keys["partial_rotary_factor"] = turned / keys["head_dim"]
+    if (rotated := get("rope.dimension_count")) and "head_dim" in keys:
+        keys["partial_rotary_factor"] = rotated / keys["head_dim"]
     keys |= {
         "architectures": [CLASS_NAMES["dflash2" if "selector_rank" in keys else "dflash"]],
         "vocab_size": len(stored[TOKENS_KEY].data),
@@ -189,22 +199,22 @@ def read_keys(path: Path) -> dict[str, Any]:
         "use_sliding_window": any(pattern),
         "is_causal": bool(get("attention.causal")),
         "rope_parameters": rope,
-        "mask_token_id": get(MASK_KEY, ""),
+        "mask_token_id": get(MASK_KEY, prefix=""),
         "target_layer_ids": [tap - 1 for tap in get("target_layers") or ()] or None,
         "sample_from_anchor": get("sample_from_anchor"),
     }
     try:
-        return keys | json.loads(get(OWN_KEY, "") or "{}")
+        return keys | json.loads(get(OWN_KEY, prefix="") or "{}")
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged at {OWN_KEY}. Restore the file.") from error
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Quantized ones are widened."""
+    """Quantized tensors are dequantized."""
     stored = opened(path).tensors
     names = {theirs: ours for ours, theirs in tensor_names(len(stored)).items()}
-    matrices = {each.tensor_type for each in stored if len(each.shape) == 2}
-    dtype = torch.bfloat16 if matrices == {BF16} else torch.float32
+    matrix_types = {each.tensor_type for each in stored if len(each.shape) == 2}
+    dtype = torch.bfloat16 if matrix_types == {BF16} else torch.float32
     tensors = {}
     for each in stored:
         try:

@@ -30,7 +30,8 @@ def locate_draft(name: str, option: str) -> str:
 
 def read_keys(name: str, option: str) -> tuple[dict[str, Any], Path]:
     """The keys as they are stored, and their file."""
-    path = Path(location := locate_draft(name, option))
+    location = locate_draft(name, option)
+    path = Path(location)
     if path.is_file():
         return gguf_file.read_keys(path), path
     with explained(name, option):
@@ -58,35 +59,46 @@ def read_config(name: str, option: str = "--draft") -> tuple[DraftConfig, Origin
         raise InputError(f"{path} is damaged at {first_line(error)}. Restore the file.") from error
 
 
-def checked_shortlist(tokens: Any, vocabulary: int, where: object) -> list[int] | None:
-    is_list = isinstance(tokens, list) and tokens and all(type(token) is int for token in tokens)
-    if tokens is not None and not (is_list and 0 <= min(tokens) <= max(tokens) < vocabulary):
+def checked_shortlist(tokens: Any, vocab_size: int, where: object) -> list[int] | None:
+    if tokens is None:
+        return None
+    is_ids = isinstance(tokens, list) and all(type(token) is int for token in tokens)
+    if not (is_ids and tokens and min(tokens) >= 0 and max(tokens) < vocab_size):
         raise InputError(f"{where} does not list this draft's tokens. Restore it, or delete it.")
-    return tokens and sorted(set(tokens))
+    return sorted(set(tokens))
+
+
+def check_tensors(draft: Draft, tensors: dict[str, torch.Tensor], name: str) -> None:
+    needed = {key: tensor.shape for key, tensor in draft.state_dict().items()}
+    found = {key: tensor.shape for key, tensor in tensors.items()}
+    wrong = [key for key in needed | found if needed.get(key) != found.get(key)]
+    if wrong:
+        raise InputError(
+            f"The weights of {name} do not match its config, starting with {min(wrong)}. "
+            "Restore the files that were saved together."
+        )
 
 
 def load_draft(name: str, option: str = "--draft") -> Draft:
     config, _ = read_config(name, option)
-    (stored, path), location = read_keys(name, option), locate_draft(name, option)
+    stored, path = read_keys(name, option)
+    location = locate_draft(name, option)
     if Path(location).is_file():
-        tensors, shortlist = gguf_file.read_tensors(path), stored.get("shortlist")
+        tensors = gguf_file.read_tensors(path)
+        shortlist = stored.get("shortlist")
+        shortlist_path: Path | None = path
     else:
         with explained(name, option):
             tensors = dequantized(read_tensors(location), torch.bfloat16)
-            listed = find(location, SHORTLIST)
-        shortlist, path = listed and read_json(listed).get("tokens"), listed or path
+            shortlist_path = find(location, SHORTLIST)
+        shortlist = read_json(shortlist_path).get("tokens") if shortlist_path else None
     if speculators.KIND in stored:
-        tensors = {k: v for k, v in tensors.items() if k not in speculators.TARGETS_TENSORS}
+        for key in speculators.TARGETS_TENSORS:
+            tensors.pop(key, None)
     tensors = {re.sub("_codebook$", "_codebook.weight", k): v for k, v in tensors.items()}
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random state
         draft = Draft(config)
-    needed = {key: tensor.shape for key, tensor in draft.state_dict().items()}
-    found = {key: tensor.shape for key, tensor in tensors.items()}
-    if wrong := sorted(key for key in needed | found if needed.get(key) != found.get(key)):
-        raise InputError(
-            f"The weights of {name} do not match its config, starting with {wrong[0]}. "
-            "Restore the files that were saved together."
-        )
+    check_tensors(draft, tensors, name)
     draft.load_state_dict(tensors, assign=True)
-    draft.shortlist = checked_shortlist(shortlist, config.vocab_size, path)
+    draft.shortlist = checked_shortlist(shortlist, config.vocab_size, shortlist_path)
     return draft.requires_grad_(False)

@@ -7,7 +7,7 @@ from blockdraft.errors import InputError
 from blockdraft.formats.dflash import CLASS_NAMES, DFLASH2_KEYS, architecture_keys, config_to_json
 
 KIND = "speculators_model_type"
-# Some checkpoints hold copies of these.
+# Some checkpoints hold copies of the target's tensors, which we take from the target.
 TARGETS_TENSORS = (
     "embed_tokens.weight",
     "lm_head.weight",
@@ -45,11 +45,14 @@ def to_json(config: DraftConfig, target: str, architectures: list[str]) -> dict[
 
 
 def verifier(stored: dict[str, Any]) -> str | None:
+    """The target's name."""
     return stored["speculators_config"]["verifier"]["name_or_path"]
 
 
 def as_dflash(stored: dict[str, Any], where: object) -> dict[str, Any]:
-    kind, layer = stored[KIND], stored["transformer_layer_config"]
+    """The same draft under the keys of a DFlash checkpoint."""
+    kind = stored[KIND]
+    layer = stored["transformer_layer_config"]
     if kind not in CLASS_NAMES:
         raise InputError(f"{where} describes {kind}. Name a dflash or dflash2 speculator.")
     if stored["draft_vocab_size"] != layer["vocab_size"]:
@@ -59,13 +62,13 @@ def as_dflash(stored: dict[str, Any], where: object) -> dict[str, Any]:
     names = ["block_size", "mask_token_id", "sample_from_anchor"]
     own = {key: stored.get(key) for key in (*names, *DFLASH2_KEYS)}
     own["target_layer_ids"] = [tap - 1 for tap in stored["aux_hidden_state_layer_ids"]]
-    is_both_ways = stored.get("sliding_window_non_causal", kind == "dflash2")
+    is_bidirectional = stored.get("sliding_window_non_causal", kind == "dflash2")
     return {
         "head_dim": layer["hidden_size"] // layer["num_attention_heads"],
         **layer,
         "model_type": "qwen3",
         "architectures": [CLASS_NAMES[kind]],
         "use_sliding_window": "sliding_attention" in (layer.get("layer_types") or ()),
-        "is_causal": False if is_both_ways else None,
+        "is_causal": False if is_bidirectional else None,
         "dflash_config": own,
     }
