@@ -90,6 +90,7 @@ def in_vllm(folder):
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.layers.quantization.compressed_tensors import schemes
     from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
     # It has kernels for these weights only on a GPU.
     schemes.compressed_tensors_w8a16_fp8.init_wfp8_a16_linear_kernel = MagicMock()
@@ -104,10 +105,10 @@ def in_vllm(folder):
         own = config.speculative_config.draft_model_config
         model = initialize_model(config, model_config=own)
         model.load_weights(load_file(folder / "model.safetensors").items())
-    stated = own.hf_config.dflash_config
+    # vLLM takes the block size from num_speculative_tokens, and never from the draft's config.
+    aux_layers = get_eagle3_aux_layers_from_config(config.speculative_config)
     return model.model, {
-        "block_size": config.speculative_config.num_speculative_tokens + 1,  # as we gave it
-        "target_layer_ids": stated["target_layer_ids"],
+        "target_layer_ids": [layer - 1 for layer in aux_layers],
         "mask_token_id": model.model.mask_token_id,
         "rope_theta": model.model.layers[0].self_attn.rotary_emb.base,
         "causal": model.get_draft_attn_causal(),

@@ -78,7 +78,9 @@ def test_import_returns_what_was_exported(format, shape, dtype, cli, target_fold
     assert back.config.causal_layers() == draft.config.causal_layers()
     assert vars(back.config) | {"is_causal": 0} == vars(draft.config) | {"is_causal": 0}
     assert back.shortlist == draft.shortlist
-    assert read_config(str(tmp_path / "out"))[1] == read_config(str(tmp_path / "draft"))[1]
+    origin = read_config(str(tmp_path / "out"))[1]
+    assert origin == read_config(str(tmp_path / "draft"))[1]
+    assert (origin.target.name, origin.chat_template) == (str(target_folder), "none")
 
 
 @pytest.mark.parametrize(

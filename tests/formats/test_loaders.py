@@ -58,17 +58,20 @@ def load_in(package, folders):
     subprocess.run(command, check=True, env=os.environ | path)
 
 
-def assert_held(folder, fuses):
+def assert_held(package, folder):
     """Every tensor of ours is in its place, and the package has no other but the target's."""
     config, _ = read_config(str(folder))
+    expected = {
+        "target_layer_ids": list(config.target_layer_ids),
+        "mask_token_id": config.mask_token_id,
+        "rope_theta": config.rope_parameters["rope_theta"],
+        "causal": config.causal_layers(),
+    }
+    if package != "vllm":  # which reads no block size from the config
+        expected["block_size"] = config.block_size
     with safe_open(folder / "held.safetensors", "pt") as file:
-        assert json.loads(file.metadata()["keys"]) == {
-            "block_size": config.block_size,
-            "target_layer_ids": list(config.target_layer_ids),
-            "mask_token_id": config.mask_token_id,
-            "rope_theta": config.rope_parameters["rope_theta"],
-            "causal": config.causal_layers(),
-        }
+        assert json.loads(file.metadata()["keys"]) == expected
+    fuses = package != "speculators"
     groups, ours = {}, load_file(folder / "model.safetensors")
     for name in sorted(ours, key=lambda name: name.replace("q_proj", "a_proj")):
         module, _, part = name.rpartition(".")
@@ -88,14 +91,14 @@ def test_an_engine_loads_every_format_that_the_card_gives_it(engine, exported):
     folders = [exported(format, shape) for format in sorted(formats) for shape in SHAPES]
     load_in(engine, folders)
     for folder in folders:
-        assert_held(folder, fuses=True)
+        assert_held(engine, folder)
 
 
 def test_speculators_loads_ours_and_we_load_what_it_saves(exported):
     folders = [exported("speculators", shape) for shape in SHAPES]
     load_in("speculators", folders)
     for folder in folders:
-        assert_held(folder, fuses=False)
+        assert_held("speculators", folder)
         ours, theirs = load_draft(str(folder)), load_draft(str(folder / "resaved"))
         assert theirs.config == ours.config
         torch.testing.assert_close(theirs.state_dict(), ours.state_dict(), rtol=0, atol=0)
