@@ -1,4 +1,7 @@
-"""The quantizers, in plain torch. They take torchao's steps in its order, to give its bits."""
+"""The quantizers, in plain torch.
+
+Their operations come in the same order as torchao's, so that the results agree bit for bit.
+"""
 
 from typing import NamedTuple
 
@@ -8,11 +11,13 @@ from torch import Tensor
 FP32_EXPONENT_BITS = 0x7F800000
 MXFP8_BLOCK = 32
 NVFP4_BLOCK = 16
-# One random draw serves every layer and step. This one is fixed in Transformer Engine's kernels.
+# One random sign vector serves every layer and step. Transformer Engine's kernels fix this one.
 HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
 
 
 class Element(NamedTuple):
+    """A floating-point type for the elements of a quantized matrix."""
+
     mantissa_bits: int
     smallest_normal: float
     largest: float
@@ -24,7 +29,10 @@ E5M2 = Element(2, 2.0**-14, 57344.0)
 
 
 def round_to(values: Tensor, element: Element, stochastic: bool = False) -> Tensor:
-    """Saturate fp32 values, and round: to the nearest with ties to even, or up with a chance."""
+    """Saturate fp32 values, and round them to the nearest element, with ties to even.
+
+    With `stochastic`, a value rounds up with the probability that leaves its mean unchanged.
+    """
     values = values.clamp(-element.largest, element.largest)
     power = (values.view(torch.int32) & FP32_EXPONENT_BITS).view(torch.float32)
     spacing = power.clamp_(min=element.smallest_normal).mul_(2.0**-element.mantissa_bits)
@@ -32,7 +40,9 @@ def round_to(values: Tensor, element: Element, stochastic: bool = False) -> Tens
     if not stochastic:
         return steps.round_().mul_(spacing)
     below = steps.floor()
-    return below.add_(torch.rand_like(steps).lt_(steps.sub_(below))).mul_(spacing)
+    fraction = steps.sub_(below)
+    round_up = torch.rand_like(steps).lt_(fraction)  # 1.0 or 0.0, in place to save a buffer
+    return below.add_(round_up).mul_(spacing)
 
 
 class Quantized(NamedTuple):
@@ -47,9 +57,11 @@ class Quantized(NamedTuple):
         return round_to(self.scaled, self.element, stochastic)
 
     def operand(self, stochastic: bool = False) -> Tensor:
-        """All but the tensor scale, which bf16 holds exactly. [rows, columns]"""
+        """Elements times block scales, a product that bf16 holds exactly. [rows, columns]"""
         elements = self.elements(stochastic)
-        return (elements if self.block_scales is None else elements * self.block_scales).flatten(1)
+        if self.block_scales is not None:
+            elements = elements * self.block_scales
+        return elements.flatten(1)
 
     def values(self, stochastic: bool = False) -> Tensor:
         return self.operand(stochastic) * self.tensor_scale
@@ -62,6 +74,7 @@ def in_blocks(matrix: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
 
 def power_above(values: Tensor) -> Tensor:
+    """The next power of two, within the range of an E8M0 scale."""
     return values.log2().ceil().clamp(-127, 127).exp2()
 
 
@@ -92,8 +105,9 @@ def nvfp4(matrix: Tensor, square: bool = False, scale: Tensor | None = None) -> 
         largest = largest.repeat_interleave(NVFP4_BLOCK, dim=0)
     if scale is None:
         scale = nvfp4_scale(largest.amax())
-    scales = round_to((largest / E2M1.largest / scale).clamp(min=E4M3.smallest_normal), E4M3)
-    return Quantized(blocks * (1 / scale / scales), E2M1, scales, scale)
+    exact_scales = largest / E2M1.largest / scale
+    block_scales = round_to(exact_scales.clamp(min=E4M3.smallest_normal), E4M3)
+    return Quantized(blocks * (1 / scale / block_scales), E2M1, block_scales, scale)
 
 
 def hadamard(matrix: Tensor) -> Tensor:

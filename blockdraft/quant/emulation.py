@@ -22,7 +22,7 @@ class Emulation:
     hadamard: bool = True
     stochastic: bool = True
 
-    multiple = MXFP8_BLOCK
+    multiple = MXFP8_BLOCK  # of every size, which suits the other formats too
 
     def __call__(self, inputs: Tensor, weight: Tensor) -> Tensor:
         """[rows, columns], [outputs, columns] -> [rows, outputs]"""
@@ -37,8 +37,10 @@ class Emulation:
 
     def product(self, left: Tensor, right: Tensor, roles: tuple[Role, Role]) -> Tensor:
         """left @ right.T, each quantized along the axis that they share."""
-        first, second = self.quantize(left, roles[0]), self.quantize(right, roles[1])
-        stochastic = self.format == "nvfp4" and self.stochastic and roles[0] == "gradient"
+        left_role, right_role = roles
+        first = self.quantize(left, left_role)
+        second = self.quantize(right, right_role)
+        stochastic = self.format == "nvfp4" and self.stochastic and left_role == "gradient"
         result = first.operand(stochastic).to(left.dtype) @ second.operand().to(left.dtype).T
         return (result.float() * first.tensor_scale * second.tensor_scale).to(left.dtype)
 
@@ -52,11 +54,15 @@ class Products(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        (inputs, weight), (gradient,), emulation = ctx.saved_tensors, outer, ctx.emulation
-        for_inputs = None
+        inputs, weight = ctx.saved_tensors
+        (gradient,) = outer
+        emulation = ctx.emulation
+        input_gradient = None
         if ctx.needs_input_grad[0]:
-            for_inputs = emulation.product(gradient, weight.T, ("gradient", "weight"))
-        columns = [gradient.T, inputs.T]
+            input_gradient = emulation.product(gradient, weight.T, ("gradient", "weight"))
+        left, right = gradient.T, inputs.T
         if emulation.format == "nvfp4" and emulation.hadamard:
-            columns = [arithmetic.hadamard(each) for each in columns]
-        return for_inputs, emulation.product(*columns, ("gradient", "input")), None
+            left = arithmetic.hadamard(left)
+            right = arithmetic.hadamard(right)
+        weight_gradient = emulation.product(left, right, ("gradient", "input"))
+        return input_gradient, weight_gradient, None

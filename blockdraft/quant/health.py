@@ -1,4 +1,8 @@
-"""What quantization does to the operands of a step: values lost, and kernels that misbehave."""
+"""Two checks on the operands of a quantized training step.
+
+`OverflowStatistics` counts the values that a format cannot hold. `Comparison` tests a real kernel
+against the emulation. Both get their operands through `watching`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,8 +19,9 @@ from blockdraft.quant.linear import QuantConfig, QuantizedLinear, padded
 
 ROLES: tuple[Role, ...] = get_args(Role)
 COMPARED_ROWS = 512
-# Against the emulation's own distance from the exact product. A forward that rounded in any other
-# way would be at 1 or more. Gradients may round at random, so only their errors can be compared.
+# Both limits are multiples of the emulation's own error against the exact product. A forward pass
+# that rounded in any other way would lie at 1 or more from the emulation. Gradients may round
+# stochastically, so for them only the sizes of the errors can be compared.
 MOST_FORWARD_DISTANCE = 0.75
 MOST_BACKWARD_ERROR = 1.5
 
@@ -29,6 +34,7 @@ def quantized_layers(draft: nn.Module) -> Layers:
 
 @contextmanager
 def watching(layers: Layers, watcher: Callable[[str, Role, Tensor], None]) -> Iterator[None]:
+    """Show `watcher` each operand of the layers' matmuls, with the layer's name."""
     for name, layer in layers.items():
         layer.watcher = partial(watcher, name)
     try:
@@ -42,24 +48,27 @@ class OverflowStatistics:
     """Counts the values that saturate or flush to zero, among those that were not zero."""
 
     def __init__(self, layers: Layers, device: torch.device) -> None:
-        self.layers, self.keys = layers, [(name, role) for name in layers for role in ROLES]
+        self.layers = layers
+        self.keys = [(name, role) for name in layers for role in ROLES]
+        # For each key: nonzero values, saturated ones, flushed ones. One tensor is one all-reduce.
         self.counts = torch.zeros(len(self.keys), 3, dtype=torch.long, device=device)
 
     def __call__(self, name: str, role: Role, operand: Tensor) -> None:
         emulation = self.layers[name].config.emulation
         quantized = emulation.quantize(padded(operand, emulation.multiple), role)
         limit = quantized.element.largest * (1 + 1e-6)  # the scaled maximum may be an ulp over
-        present = operand.count_nonzero()
-        flushed = present - quantized.elements().count_nonzero()
-        saturated = (~(quantized.scaled.abs() <= limit)).sum()
-        self.counts[self.keys.index((name, role))] += torch.stack([present, saturated, flushed])
+        nonzero = operand.count_nonzero()
+        flushed = nonzero - quantized.elements().count_nonzero()
+        saturated = (~(quantized.scaled.abs() <= limit)).count_nonzero()  # NaN counts too
+        self.counts[self.keys.index((name, role))] += torch.stack([nonzero, saturated, flushed])
 
     def shares(self) -> dict[str, float]:
         """Over all ranks, under keys such as "fc/input/flushed"."""
         shares = {}
-        for (name, role), counts in zip(self.keys, ranks.total(self.counts).tolist(), strict=True):
-            for fate, count in zip(("saturated", "flushed"), counts[1:], strict=True):
-                shares[f"{name}/{role}/{fate}"] = round(count / max(1, counts[0]), 5)
+        totals = ranks.total(self.counts).tolist()
+        for (name, role), (nonzero, saturated, flushed) in zip(self.keys, totals, strict=True):
+            shares[f"{name}/{role}/saturated"] = round(saturated / max(1, nonzero), 5)
+            shares[f"{name}/{role}/flushed"] = round(flushed / max(1, nonzero), 5)
         return shares
 
 
@@ -78,12 +87,16 @@ def disagreement(config: QuantConfig, *operands: Tensor) -> float:
     assert config.kernel is not None
     # At the first step some weights are zero, and with them the gradients before them.
     operands = tuple((x if x.any() else torch.randn_like(x)).bfloat16() for x in operands)
-    real, emulated = (products(f, *operands) for f in (config.kernel, config.emulation))
-    exact = products(linear, *(each.float() for each in operands))
-    errors = [torch.dist(ours, true) for ours, true in zip(emulated, exact, strict=True)]
-    found = [torch.dist(real[0], emulated[0]) / errors[0] / MOST_FORWARD_DISTANCE]
-    found += [torch.dist(real[n], exact[n]) / errors[n] / MOST_BACKWARD_ERROR for n in (1, 2)]
-    return float(torch.stack(found).nan_to_num(nan=torch.inf).max())
+    real_output, *real_gradients = products(config.kernel, *operands)
+    emulated_output, *emulated_gradients = products(config.emulation, *operands)
+    exact_output, *exact_gradients = products(linear, *(each.float() for each in operands))
+    rounding_error = torch.dist(emulated_output, exact_output)
+    ratios = [torch.dist(real_output, emulated_output) / rounding_error / MOST_FORWARD_DISTANCE]
+    for real, emulated, exact in zip(
+        real_gradients, emulated_gradients, exact_gradients, strict=True
+    ):
+        ratios.append(torch.dist(real, exact) / torch.dist(emulated, exact) / MOST_BACKWARD_ERROR)
+    return float(torch.stack(ratios).nan_to_num(nan=torch.inf).max())
 
 
 class Comparison:
@@ -106,6 +119,7 @@ class Comparison:
         found = {}
         for name, layer in self.layers.items():
             inputs, weight, gradient = (self.operands[name, role] for role in ROLES)
-            rows = min(len(inputs), len(gradient))  # keys and values are projected twice a pass
+            # k_proj and v_proj run twice in a pass, so the two may come from different calls.
+            rows = min(len(inputs), len(gradient))
             found[name] = disagreement(layer.config, inputs[:rows], weight, gradient[:rows])
         return found

@@ -4,6 +4,7 @@ The libraries' modules are only called, never put into the draft. So the draft k
 weights, which every back end can shard and every checkpoint can hold.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -20,10 +21,11 @@ from blockdraft.errors import InputError, first_line
 from blockdraft.quant.arithmetic import HADAMARD_SIGNS
 from blockdraft.quant.emulation import NumberFormat
 
-# Compute capabilities, from and below. Transformer Engine is asked too.
+# The least compute capability with a format's kernels, and the first above it without them.
+# Transformer Engine also checks the device itself as it loads.
 CAPABILITIES: dict[Library, dict[NumberFormat, tuple[float, float]]] = {
-    "transformer-engine": {"fp8": (8.9, 99), "mxfp8": (10, 12), "nvfp4": (10, 99)},
-    "torchao": {"fp8": (8.9, 99), "mxfp8": (10, 11), "nvfp4": (10, 11)},
+    "transformer-engine": {"fp8": (8.9, math.inf), "mxfp8": (10, 12), "nvfp4": (10, math.inf)},
+    "torchao": {"fp8": (8.9, math.inf), "mxfp8": (10, 11), "nvfp4": (10, 11)},
 }
 
 
@@ -46,6 +48,7 @@ class Kernel:
 
 
 def with_weight(module: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+    """A library's linear module as a function, which uses our weight in place of its own."""
     return lambda inputs, weight: functional_call(module, {"weight": weight}, (inputs,))
 
 
@@ -54,9 +57,10 @@ def from_torchao(format: NumberFormat, compiled: bool) -> Kernel:
         from torchao.prototype.moe_training.nvfp4_training.nvfp4_linear import nvfp4_linear
 
         def bucketed(inputs: Tensor, weight: Tensor) -> Tensor:
-            """Its kernels are tuned anew for each count of rows, so there are two to an octave."""
+            """The kernels are tuned anew for each count of rows, so pad to two sizes a doubling."""
             rows = len(inputs)
-            inputs = pad(inputs, (0, 0, 0, -rows % max(128, 2 ** (rows.bit_length() - 2))))
+            multiple = max(128, 2 ** (rows.bit_length() - 2))
+            inputs = pad(inputs, (0, 0, 0, -rows % multiple))
             return nvfp4_linear(inputs, weight, sign_vector=HADAMARD_SIGNS)[:rows]
 
         return Kernel(bucketed, 128)
@@ -66,7 +70,8 @@ def from_torchao(format: NumberFormat, compiled: bool) -> Kernel:
         return Kernel(with_weight(MXFP8Linear(128, 128, bias=False, device="meta")), 128)
     from torchao.float8 import convert_to_float8_training
 
-    function = with_weight(convert_to_float8_training(nn.Linear(16, 16, False, device="meta")))
+    module = convert_to_float8_training(nn.Linear(16, 16, bias=False, device="meta"))
+    function = with_weight(module)
     # Its casts are plain torch, which costs more than FP8 saves unless they are fused.
     return Kernel(torch.compile(function, dynamic=True) if compiled else function, 16)
 
@@ -100,18 +105,23 @@ def capability_of(device: torch.device) -> float:
     """0 for any device but an NVIDIA GPU."""
     if device.type != "cuda" or torch.version.hip:
         return 0
-    return float("{}.{}".format(*torch.cuda.get_device_capability(device)))
+    major, minor = torch.cuda.get_device_capability(device)
+    return float(f"{major}.{minor}")
 
 
 def pick_library(format: NumberFormat, capability: float, asked: Library | None) -> Library:
     """The first library that has the format for this device, and is installed."""
-    ranges = {name: CAPABILITIES[name][format] for name in ([asked] if asked else CAPABILITIES)}
+    libraries = [asked] if asked else list(CAPABILITIES)
+    ranges = {name: CAPABILITIES[name][format] for name in libraries}
     able = [name for name, (least, below) in ranges.items() if least <= capability < below]
     if not able:
-        least, below = next(iter(ranges.values()))
+        least, below = ranges[libraries[0]]
+        needed = f"{least} or more"
+        if below < math.inf:
+            needed += f", but under {below}"
         raise InputError(
             f"This device has no {format} kernels, which need an NVIDIA GPU of compute capability "
-            f"{least}{f' or more, but under {below}' if below < 99 else ' or more'}. "
+            f"{needed}. "
             "Add --emulate to run the same arithmetic slowly, or choose another --precision."
         )
     for name in able:
@@ -131,8 +141,9 @@ def load_kernel(library: Library, format: NumberFormat, device: torch.device) ->
             kernel = from_torchao(format, compiled=device.type == "cuda")
         else:
             kernel = from_transformer_engine(format)
-        inputs, weight = torch.ones(256, 384, device=device), torch.ones(128, 384, device=device)
-        kernel(inputs.requires_grad_(), weight.requires_grad_()).sum().backward()
+        inputs = torch.ones(256, 384, device=device, requires_grad=True)
+        weight = torch.ones(128, 384, device=device, requires_grad=True)
+        kernel(inputs, weight).sum().backward()
     except Exception as error:  # compilers and kernels raise errors of every class
         raise InputError(
             f"{library} cannot run {format}: {first_line(error)}. "

@@ -15,24 +15,28 @@ from blockdraft.quant.storage import as_stored
 
 @dataclass(frozen=True)
 class QuantConfig:
+    """How one linear layer computes."""
+
     emulation: Emulation
     kernel: Matmul | None = None  # without one, the emulation runs
     stored_as_nvfp4: bool = False  # the forward sees the weights that an export would hold
     levelled: bool = False  # each row of the input is scaled to one size for the matmul
 
     def __str__(self) -> str:
-        return self.emulation.format + " on NVFP4 weights" * self.stored_as_nvfp4
+        if self.stored_as_nvfp4:
+            return f"{self.emulation.format} on NVFP4 weights"
+        return self.emulation.format
 
 
 def padded(matrix: Tensor, multiple: int) -> Tensor:
-    """Zeros change no scale and no product."""
+    """Pad both sizes to a multiple with zeros, which change no scale and no product."""
     rows, columns = (-size % multiple for size in matrix.shape)
     return pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
 
 
 @cache
 def rounding(on_gpu: bool) -> Callable[[Tensor], Tensor]:
-    """Unfused, its many passes over a weight would cost a GPU more than the matmul."""
+    """`as_stored`, compiled on a GPU, where its passes would cost more than the matmul."""
     return torch.compile(as_stored) if on_gpu else as_stored
 
 
@@ -44,14 +48,18 @@ class QuantizedLinear(nn.Linear):
 
     def __init__(self, source: nn.Linear, config: QuantConfig) -> None:
         super().__init__(source.in_features, source.out_features, device="meta")
-        self.weight, self.bias, self.config = source.weight, source.bias, config
+        self.weight = source.weight
+        self.bias = source.bias
+        self.config = config
         self.enabled = True
         self.watcher: Callable[[Role, Tensor], None] | None = None  # sees the matmul's operands
 
     def forward(self, inputs: Tensor) -> Tensor:
-        config, weight = self.config, self.weight.view_as(self.weight)
+        config = self.config
+        weight = self.weight.view_as(self.weight)
         if config.stored_as_nvfp4:  # the gradient passes straight through the rounding
-            weight = rounding(weight.is_cuda)(weight.detach()) + (weight - weight.detach())
+            rounded = rounding(weight.is_cuda)(weight.detach())
+            weight = rounded + (weight - weight.detach())
         if not (self.enabled and torch.is_grad_enabled()):
             return linear(inputs, weight, self.bias)
         device = inputs.device.type
@@ -68,10 +76,11 @@ class QuantizedLinear(nn.Linear):
 
     def _product(self, rows: Tensor, weight: Tensor) -> Tensor:
         matmul = self.config.kernel or self.config.emulation
-        operands = padded(rows, matmul.multiple), padded(weight, matmul.multiple)
-        outputs = matmul(*operands)
+        padded_rows = padded(rows, matmul.multiple)
+        padded_weight = padded(weight, matmul.multiple)
+        outputs = matmul(padded_rows, padded_weight)
         if self.watcher is not None:
-            self.watcher("input", operands[0].detach())
-            self.watcher("weight", operands[1].detach())
+            self.watcher("input", padded_rows.detach())
+            self.watcher("weight", padded_weight.detach())
             outputs.register_hook(partial(self.watcher, "gradient"))
         return outputs[: len(rows), : self.out_features]

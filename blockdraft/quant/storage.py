@@ -13,12 +13,16 @@ from torch import Tensor
 from blockdraft.quant.arithmetic import NVFP4_BLOCK, mxfp8, nvfp4, nvfp4_scale, power_above
 
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_SIGN_BIT = 0b1000
 SCALES = ("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale")
 ACTIVATION_SCALES = ("input_scale", "input_global_scale", "output_scale", "k_scale", "v_scale")
+QUANTIZED_PARTS = ("weight_packed", *SCALES, *ACTIVATION_SCALES)
 
 
 def shared_scale(weights: Sequence[Tensor]) -> Tensor:
-    return power_above(nvfp4_scale(torch.stack([each.abs().amax() for each in weights]).amax()))
+    """One NVFP4 tensor scale for all these weights."""
+    largest = torch.stack([weight.abs().amax() for weight in weights]).amax()
+    return power_above(nvfp4_scale(largest))
 
 
 def fits_nvfp4(weight: Tensor) -> bool:
@@ -43,12 +47,30 @@ def pack_nvfp4(weight: Tensor, scale: Tensor) -> dict[str, Tensor]:
     assert blocks.block_scales is not None
     elements = blocks.elements().flatten(1)
     codes = torch.searchsorted(elements.new_tensor(E2M1_MAGNITUDES), elements.abs())
-    codes = (codes + 8 * elements.signbit()).to(torch.uint8)
+    codes = torch.where(elements.signbit(), codes | E2M1_SIGN_BIT, codes).to(torch.uint8)
     return {
-        "weight_packed": codes[:, 0::2] | codes[:, 1::2] << 4,
+        "weight_packed": codes[:, 0::2] | (codes[:, 1::2] << 4),
         "weight_scale": blocks.block_scales[..., 0].to(torch.float8_e4m3fn),
         "weight_global_scale": scale.reciprocal().reshape(1),
     }
+
+
+def e2m1_values(packed: Tensor) -> Tensor:
+    """Each byte holds two values, the first in its low bits."""
+    magnitudes = torch.tensor(E2M1_MAGNITUDES)
+    codes = torch.stack([packed & 0b1111, packed >> 4], dim=-1).flatten(-2)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()]
+
+
+def expanded(scales: Tensor, shape: torch.Size, block: Sequence[int] | None) -> Tensor:
+    """Repeat the scales of a tensor, its rows or its blocks until they broadcast to `shape`."""
+    scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
+    for axis, size in enumerate(shape):
+        count = scales.shape[axis]
+        if count not in (1, size):
+            repeats = block[axis] if block and size % block[axis] else size // count
+            scales = scales.repeat_interleave(repeats, dim=axis).narrow(axis, 0, size)
+    return scales
 
 
 def unpack(parts: Mapping[str, Tensor], block: Sequence[int] | None) -> Tensor:
@@ -61,21 +83,15 @@ def unpack(parts: Mapping[str, Tensor], block: Sequence[int] | None) -> Tensor:
     is_exponent = scales.dtype == torch.uint8  # as in the MX formats
     scales = (scales.float() - 127).exp2() if is_exponent else scales.float()
     if stored.dtype == torch.uint8:
-        magnitudes = torch.tensor(E2M1_MAGNITUDES)
-        codes = torch.stack([stored & 15, stored >> 4], dim=-1).flatten(-2)
-        stored, block = torch.cat([magnitudes, -magnitudes])[codes.int()], None
+        stored = e2m1_values(stored)
+        block = None
         if "weight_scale_2" in parts:
             scales = scales * parts["weight_scale_2"]
         elif not is_exponent:
             scales = scales / parts["weight_global_scale"]
     elif not stored.is_floating_point() or stored.ndim != 2:
         raise ValueError(f"it is {stored.dtype} of shape {list(stored.shape)}")
-    scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
-    for axis, size in enumerate(stored.shape):
-        if (count := scales.shape[axis]) not in (1, size):
-            repeats = block[axis] if block and size % block[axis] else size // count
-            scales = scales.repeat_interleave(repeats, dim=axis).narrow(axis, 0, size)
-    return stored.float() * scales
+    return stored.float() * expanded(scales, stored.shape, block)
 
 
 def dequantized(
@@ -97,6 +113,7 @@ def dequantized(
             raise ValueError(
                 f"{prefix.rstrip('.')} lacks its scales, or holds experts in one tensor"
             )
-        spent = {"weight_packed", *SCALES, *ACTIVATION_SCALES}
-        dense |= {prefix + name: part for name, part in parts.items() if name not in spent}
+        dense |= {
+            prefix + name: part for name, part in parts.items() if name not in QUANTIZED_PARTS
+        }
     return dense

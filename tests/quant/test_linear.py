@@ -57,7 +57,7 @@ def test_levelling_keeps_one_huge_token_from_flushing_the_others():
     assert errors[0] < 0.05 < 0.5 < errors[1]
 
 
-def test_the_mixed_recipe_sees_stored_weights_and_trains_the_whole_ones():
+def test_the_mixed_recipe_sees_stored_weights_and_trains_the_unrounded_ones():
     source, inputs = nn.Linear(64, 32, bias=False), torch.randn(32, 64)
     layer = QuantizedLinear(source, QuantConfig(Emulation("fp8"), stored_as_nvfp4=True))
     outputs = layer(inputs)
@@ -66,13 +66,13 @@ def test_the_mixed_recipe_sees_stored_weights_and_trains_the_whole_ones():
     assert error(source.weight.grad, inputs.sum(dim=0).expand(32, -1)) < 0.05
 
 
-def test_the_census_counts_what_is_lost_and_a_warning_names_the_layer():
+def test_overflow_statistics_count_what_is_lost_and_a_warning_names_the_layer():
     layers = {"fc": QuantizedLinear(nn.Linear(16, 8), QuantConfig(Emulation("nvfp4")))}
     inputs = torch.full((4, 16), 0.01)
     inputs[:, 0] = torch.tensor([448, 448, 448, 17.0 - 0.01]) * 6  # the last scale rounds to 16
-    with watching(layers, census := OverflowStatistics(layers, torch.device("cpu"))):
+    with watching(layers, statistics := OverflowStatistics(layers, torch.device("cpu"))):
         layers["fc"](inputs).sum().backward()
-    shares = census.shares()
+    shares = statistics.shares()
     assert shares["fc/input/flushed"] == 60 / 64
     assert shares["fc/input/saturated"] == pytest.approx(1 / 64, abs=1e-5)
     assert shares["fc/gradient/flushed"] == shares["fc/gradient/saturated"] == 0
