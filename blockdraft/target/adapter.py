@@ -26,7 +26,9 @@ PREFILL_CHUNK = {"cpu": 512, "cuda": 4096}
 def shape_logits(logits: Tensor, multiplier: float, softcap: float | None) -> Tensor:
     if multiplier != 1:
         logits = logits * multiplier
-    return torch.tanh(logits / softcap) * softcap if softcap else logits
+    if softcap:
+        logits = torch.tanh(logits / softcap) * softcap
+    return logits
 
 
 def stop_ids_of(model: Any) -> frozenset[int]:
@@ -43,11 +45,11 @@ def layers_of(model: Any, count: int, name: str) -> nn.ModuleList:
 
 def shard(decoder: nn.Module, layers: nn.ModuleList, device: torch.device) -> None:
     mesh = init_device_mesh(device.type, (ranks.count(),))
-    whole = set(decoder.parameters()) - set(layers.parameters())
+    replicated = set(decoder.parameters()) - set(layers.parameters())
     for layer in layers:
         fully_shard(layer, mesh=mesh, reshard_after_forward=True)
     # Under one root the layers share streams, and with them the memory that they gather into.
-    fully_shard(decoder, mesh=mesh, ignored_params=whole)
+    fully_shard(decoder, mesh=mesh, ignored_params=replicated)
 
 
 class Target:
@@ -67,9 +69,11 @@ class Target:
         """
         model.eval().requires_grad_(False)
         self.shape = TargetShape.of(name, model.config)
-        self.identity, self.stop_ids = Identity.of(name, model), stop_ids_of(model)
+        self.identity = Identity.of(name, model)
+        self.stop_ids = stop_ids_of(model)
         layers = layers_of(model, self.shape.layers, name)
-        self.device, self.sharded = device or model.device, sharded
+        self.device = device or model.device
+        self.sharded = sharded
         if sharded:
             shard(model.get_decoder(), layers, self.device)
         model.to(self.device)
@@ -78,6 +82,7 @@ class Target:
         self.dtype = self.embedding.dtype
         self.resident_bytes = torch.cuda.memory_allocated() if self.embedding.is_cuda else 0
 
+        # transformers' own logits for a few arbitrary tokens, to test our attention and cache by.
         probe = torch.arange(3, 11, device=self.device)[None] * 37 % self.shape.vocab_size
         model.set_attn_implementation("eager")
         expected = model(probe, use_cache=False).logits
@@ -102,7 +107,7 @@ class Target:
     ) -> tuple[Tensor, Tensor]:
         """[batch, width] -> final states [.., hidden] and features [.., taps * hidden]"""
         if self.sharded:
-            ranks.anyone(True, self.device)
+            ranks.anyone(True, self.device)  # tells the ranks in `_dummy_forwards` of this pass
         return self._run(ids, span, cache, taps)
 
     def prefill(
@@ -125,11 +130,12 @@ class Target:
         try:
             yield
         except (InputError, OSError):
-            self._keep_company()
+            self._dummy_forwards()
             raise
-        self._keep_company()
+        self._dummy_forwards()
 
-    def _keep_company(self) -> None:
+    def _dummy_forwards(self) -> None:
+        """Run one token for each pass that another rank still makes, to join its all-gathers."""
         while self.sharded and ranks.anyone(False, self.device):
             span = Span.at(0, [0], 1, self.device)
             self._run(span.positions, span, None, ())
@@ -142,7 +148,9 @@ class Target:
         shared = attention.Pass(span, cache, self.shape.windows)
         hidden, tapped = self.decoder(ids, positions, shared, taps)
         tapped[self.shape.layers - 1] = hidden  # transformers gives the last layer's state normed
-        return hidden, torch.cat([tapped[tap] for tap in taps], -1) if taps else hidden[..., :0]
+        if not taps:
+            return hidden, hidden[..., :0]
+        return hidden, torch.cat([tapped[tap] for tap in taps], dim=-1)
 
     def new_cache(self, rows: int, capacity: int) -> KVCache:
         return self.probed.alike(rows, capacity)
@@ -157,22 +165,26 @@ class Target:
             memory = torch.cuda.get_device_properties(self.device).total_memory
             budget = int(min(GPU_CACHE_SHARE * memory, (memory - self.resident_bytes) / 2))
         # A pass holds a recurrent state before and after it.
-        row = capacity * self.probed.bytes_per_token() + 2 * self.probed.state_bytes()
-        return max(1, budget // row)
+        row_bytes = capacity * self.probed.bytes_per_token() + 2 * self.probed.state_bytes()
+        return max(1, budget // row_bytes)
 
     def _check_rollback(self, probe: Tensor, expected: Tensor) -> KVCache:
         """Prove on this very model that a rollback is exact. Returns the cache that it filled."""
         half = probe.shape[1] // 2
         cache = KVCache(1, 2 * half)
-        first, rest = (Span.at(0, [start], half, self.device) for start in (0, half))
+        first = Span.at(0, [0], half, self.device)
+        rest = Span.at(0, [half], half, self.device)
         self(probe[:, :half], first, cache)
         cache.keep(first)
+        # Wrong tokens for the second half, of which none is kept, and then the right ones.
         self(probe[:, :half], rest, cache)
         cache.keep(rest, probe.new_zeros(1))
-        logits = self.logits(self(probe[:, half:], rest, cache)[0]).float()
+        hidden, _ = self(probe[:, half:], rest, cache)
+        logits = self.logits(hidden).float()
         cache.keep(rest)
         error = (logits - expected[:, half:]).norm() / logits.norm()
         tolerance = 0.2 if self.dtype == torch.bfloat16 else 1e-3
-        if len(cache.layers) + len(cache.states) != self.shape.layers or not error < tolerance:
+        caches_every_layer = len(cache.layers) + len(cache.states) == self.shape.layers
+        if not (caches_every_layer and error < tolerance):
             raise unsupported(self.identity.name, "its logits change after a rollback")
         return cache

@@ -1,4 +1,4 @@
-"""The target's attention, over our cache.
+"""The target's attention, over our KV cache.
 
 transformers lets a model's attention be swapped for a function. Ours owns the cache and the mask,
 so one piece of code gives every family rows of different lengths and a free rollback.
@@ -27,20 +27,27 @@ class Pass:
     masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
     def mask(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
-        """The additive mask: a token sees those that lead to it. [batch, 1, groups * width, end]"""
+        """The additive attention mask, built once a pass. [batch, 1, groups * width, end]"""
         if (window, groups) not in self.masks:
-            span, positions = self.span, self.span.positions[:, None, :, None]
-            keys = torch.arange(span.end, device=positions.device).expand(len(positions), -1)
-            hidden = keys[:, None, None] > span.slots[:, None, :, None]
-            if span.ancestors is not None:
-                own = span.slots[:, None, None].expand_as(span.ancestors[:, None])
-                hidden.scatter_(-1, own, ~span.ancestors[:, None])
-                keys = keys.scatter(-1, span.slots, span.positions)
-            if window is not None:
-                hidden |= keys[:, None, None] <= positions - window
-            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            blocked = self._blocked(window)
+            mask = torch.zeros_like(blocked, dtype=dtype).masked_fill_(blocked, -torch.inf)
             self.masks[window, groups] = mask.repeat(1, 1, groups, 1)
         return self.masks[window, groups]
+
+    def _blocked(self, window: int | None) -> Tensor:
+        """The cache's slots that each token may not attend to. [batch, 1, width, end]"""
+        span = self.span
+        slots = torch.arange(span.end, device=span.positions.device).expand(len(span.positions), -1)
+        blocked = slots[:, None, None] > span.slots[:, None, :, None]
+        key_positions = slots
+        if span.ancestors is not None:
+            # Among a tree's nodes, each sees only its ancestors, and its slot is not its position.
+            node_slots = span.slots[:, None, None].expand_as(span.ancestors[:, None])
+            blocked.scatter_(-1, node_slots, ~span.ancestors[:, None])
+            key_positions = slots.scatter(-1, span.slots, span.positions)
+        if window is not None:
+            blocked |= key_positions[:, None, None] <= span.positions[:, None, :, None] - window
+        return blocked
 
 
 def attend(
@@ -58,14 +65,16 @@ def attend(
 ) -> tuple[Tensor, None]:
     """[batch, heads, width, dim] -> [batch, width, heads, dim]"""
     layer = module.layer_idx
-    span, cache = blockdraft_pass.span, blockdraft_pass.cache
+    span = blockdraft_pass.span
+    cache = blockdraft_pass.cache
     window = blockdraft_pass.windows[layer]
     batch, heads, width, dim = queries.shape
     if cache is not None:
         cache.write(layer, span, keys, values)
         keys, values = cache.read(layer, span)
     is_plain = softcap is None and s_aux is None
-    if is_plain and span.end == width <= (window or width):
+    # With nothing before the pass and no window in effect, the mask is the causal one.
+    if is_plain and span.end == width and (not window or width <= window):
         mixed = scaled_dot_product_attention(
             queries, keys, values, is_causal=True, scale=scaling, enable_gqa=True
         )
@@ -79,7 +88,9 @@ def attend(
         mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
     else:
         scores = queries @ keys.mT * (scaling or dim**-0.5)
-        scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + mask
+        if softcap:
+            scores = torch.tanh(scores / softcap) * softcap
+        scores = scores + mask
         if s_aux is not None:
             sinks = s_aux.view(-1, groups).repeat_interleave(width, dim=1)[None, :, :, None]
             scores = torch.cat([scores, sinks.expand(batch, -1, -1, -1)], dim=-1)

@@ -22,8 +22,10 @@ CHARACTERS_PER_TOKEN = 64  # far above any real text's mean, so longer text need
 
 def read_template(option: str | None) -> str | None:
     """The text that --chat-template names."""
-    if option is None or option.lower() == RAW:
-        return option and RAW
+    if option is None:
+        return None
+    if option.lower() == RAW:
+        return RAW
     if "{{" in option or "{%" in option:
         return option
     try:
@@ -46,11 +48,14 @@ def for_template(message: Message, knows_developer: bool) -> Message:
     """Templates differ in their names for reasoning, and few know the developer role."""
     if reasoning := message.get("reasoning_content"):
         message = {"reasoning": reasoning, "thinking": reasoning, **message}
-    is_unknown = message["role"] == "developer" and not knows_developer
-    return message | {"role": "system"} if is_unknown else message
+    if message["role"] == "developer" and not knows_developer:
+        return message | {"role": "system"}
+    return message
 
 
 def with_text_arguments(message: Message) -> Message:
+    """The message with the arguments of its tool calls as JSON text."""
+
     def as_text(call: Any) -> Any:
         arguments = call["function"]["arguments"]
         text = arguments if isinstance(arguments, str) else json.dumps(arguments)
@@ -72,7 +77,9 @@ class Chat:
 
     def for_request(self, variables: dict[str, Any] | None) -> "Chat":
         """A request's own variables override ours, as they do a server's."""
-        return replace(self, variables=(self.variables or {}) | variables) if variables else self
+        if not variables:
+            return self
+        return replace(self, variables=(self.variables or {}) | variables)
 
     def prompt_ids(
         self, messages: list[Message], tools: list[Any] | None = None, limit: float = math.inf
@@ -98,25 +105,29 @@ class Chat:
     ) -> list[int]:
         """The ids that the target generated for a logged answer, up to its end token."""
         if self.is_raw:
-            end = self.tokenizer.eos_token_id
-            return self.encode(answer["content"]) + ([end] if end in stop_ids else [])
-        whole = self._render([*messages, answer], tools)
+            ids = self.encode(answer["content"])
+            if self.tokenizer.eos_token_id in stop_ids:
+                ids.append(self.tokenizer.eos_token_id)
+            return ids
+        rendered = self._render([*messages, answer], tools)
         if "tool_calls" in answer:
             silent = {key: value for key, value in answer.items() if key != "tool_calls"}
-            if whole == self._render([*messages, silent], tools):
+            if rendered == self._render([*messages, silent], tools):
                 raise Refused("the chat template leaves out its tool calls")
         # What a template puts before any answer, such as an empty thinking block, is filler.
         marked = self._render([*messages, {"role": "assistant", "content": MARKER}], tools)
         filler, found, closing = marked.partition(MARKER)
         starts = [filler, self._render(messages, tools, generate=True)]
         if found:  # some templates move the system turn or the tools once an answer follows
-            starts.append(commonprefix([whole, filler]))  # noqa: RUF071, as these are no paths
+            starts.append(commonprefix([rendered, filler]))  # noqa: RUF071, as these are no paths
         for start in starts:
-            if whole.startswith(start):
-                text = whole.removeprefix(start)
+            if rendered.startswith(start):
+                text = rendered.removeprefix(start)
                 ids = self.encode(text)
                 end = next((i for i, token in enumerate(ids) if token in stop_ids), None)
-                return self.encode(text.removesuffix(closing)) if end is None else ids[: end + 1]
+                if end is None:
+                    return self.encode(text.removesuffix(closing))
+                return ids[: end + 1]
         raise Refused("the chat template does not put the answer after its prompt")
 
     def text(self, ids: list[int]) -> str:

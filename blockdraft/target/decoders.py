@@ -1,4 +1,4 @@
-"""Two ways through a target's layers: transformers' own, and a fused one for Llama's kin.
+"""Two ways through a target's layers: transformers' own, and a fused one for Llama-like models.
 
 Both take token ids and positions, and return the final states and the outputs of the tapped layers.
 """
@@ -21,7 +21,8 @@ States = tuple[Tensor, dict[int, Tensor]]
 
 class GenericDecoder:
     def __init__(self, backbone: nn.Module, layers: nn.ModuleList) -> None:
-        self.backbone, self.layers = backbone, layers
+        self.backbone = backbone
+        self.layers = layers
 
     def __call__(self, ids: Tensor, positions: Tensor, shared: Pass, taps: Sequence[int]) -> States:
         outputs: dict[nn.Module, Tensor] = {}
@@ -50,6 +51,7 @@ def can_fuse(config: Any) -> bool:
 
 
 def joined(*layers: nn.Linear) -> nn.Module:
+    """One layer whose output is the concatenation of theirs."""
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
     return packed_linear(torch.cat([layer.weight for layer in layers]), bias)
 
@@ -62,31 +64,38 @@ class FusedLayer:
     """Four matmuls in place of seven, and one rotation for queries and keys together."""
 
     def __init__(self, source: Any, index: int) -> None:
-        attention, mlp, self.layer_idx = source.self_attn, source.mlp, index
-        self.norms = source.input_layernorm, source.post_attention_layernorm
-        self.dim, self.scaling = attention.head_dim, attention.scaling
-        self.heads = [p.out_features // self.dim for p in (attention.q_proj, attention.k_proj)]
+        attention = source.self_attn
+        mlp = source.mlp
+        self.layer_idx = index
+        self.attention_norm = source.input_layernorm
+        self.mlp_norm = source.post_attention_layernorm
+        self.dim = attention.head_dim
+        self.scaling = attention.scaling
+        self.heads = attention.q_proj.out_features // self.dim
+        self.kv_heads = attention.k_proj.out_features // self.dim
         self.qkv = joined(attention.q_proj, attention.k_proj, attention.v_proj)
         self.gate_up = joined(mlp.gate_proj, mlp.up_proj)
-        self.out, self.down = joined(attention.o_proj), joined(mlp.down_proj)
-        self.head_norm: tuple[Tensor, float] | None = None
+        self.out = joined(attention.o_proj)
+        self.down = joined(mlp.down_proj)
+        self.qk_norm_weight: Tensor | None = None  # [heads + kv_heads, 1, dim]
         if hasattr(attention, "q_norm"):
-            norms = zip((attention.q_norm, attention.k_norm), self.heads, strict=True)
-            weights = torch.cat([norm.weight.expand(count, 1, -1) for norm, count in norms])
-            self.head_norm = weights, attention.q_norm.variance_epsilon
+            query_weight = attention.q_norm.weight.expand(self.heads, 1, -1)
+            key_weight = attention.k_norm.weight.expand(self.kv_heads, 1, -1)
+            self.qk_norm_weight = torch.cat([query_weight, key_weight])
+            self.qk_norm_eps = attention.q_norm.variance_epsilon
         del source.self_attn, source.mlp  # so that the weights are never held twice
 
     def __call__(self, states: Tensor, cos: Tensor, sin: Tensor, shared: Pass) -> Tensor:
         batch, width, _ = states.shape
-        heads = self.qkv(normed(states, self.norms[0])).view(batch, width, -1, self.dim)
-        both, values = heads.transpose(1, 2).split(sum(self.heads), dim=1)
-        if self.head_norm is not None:
-            both = rms_norm(both, (self.dim,), None, self.head_norm[1]) * self.head_norm[0]
-        both = torch.addcmul(both * cos, both.roll(self.dim // 2, dims=-1), sin)
-        queries, keys = both.split(self.heads, dim=1)
+        qkv = self.qkv(normed(states, self.attention_norm)).view(batch, width, -1, self.dim)
+        qk, values = qkv.transpose(1, 2).split(self.heads + self.kv_heads, dim=1)
+        if self.qk_norm_weight is not None:
+            qk = rms_norm(qk, (self.dim,), None, self.qk_norm_eps) * self.qk_norm_weight
+        qk = torch.addcmul(qk * cos, qk.roll(self.dim // 2, dims=-1), sin)  # RoPE
+        queries, keys = qk.split([self.heads, self.kv_heads], dim=1)
         mixed, _ = attend(self, queries, keys, values, blockdraft_pass=shared, scaling=self.scaling)
         states = self.out(mixed.view(batch, width, -1)).add_(states)
-        gates, ups = self.gate_up(normed(states, self.norms[1])).chunk(2, dim=-1)
+        gates, ups = self.gate_up(normed(states, self.mlp_norm)).chunk(2, dim=-1)
         return self.down(silu(gates).mul_(ups)).add_(states)
 
 
@@ -98,10 +107,11 @@ class FusedDecoder:
         self.layers = [FusedLayer(layer, index) for index, layer in enumerate(backbone.layers)]
 
     def __call__(self, ids: Tensor, positions: Tensor, shared: Pass, taps: Sequence[int]) -> States:
-        states, tapped = self.backbone.embed_tokens(ids), {}
+        states = self.backbone.embed_tokens(ids)
         cos, sin = (each[:, None] for each in self.backbone.rotary_emb(states, positions))
         first, second = sin.chunk(2, dim=-1)
         sin = torch.cat([-first, second], dim=-1)  # rotate-half is then a plain roll
+        tapped = {}
         for index, layer in enumerate(self.layers):
             states = layer(states, cos, sin, shared)
             if index in taps:

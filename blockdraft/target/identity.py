@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 SAMPLED_VALUES = 64
-KINSHIP = 0.8  # unrelated embeddings have a cosine near 0, fine-tuned ones near 1
+HASH_MULTIPLIER = 2654435761  # Knuth's, which scatters consecutive integers
+RELATED_COSINE = 0.8  # unrelated embeddings have a cosine near 0, fine-tuned ones near 1
 
 
 def spread(weight: Tensor) -> Tensor:
     """Values from all over a tensor, rounded so that the dtype it was loaded in does not show."""
     flat = weight.detach().flatten()
-    index = torch.arange(SAMPLED_VALUES) * 2654435761 % len(flat)
+    index = torch.arange(SAMPLED_VALUES) * HASH_MULTIPLIER % len(flat)
     return flat[index.to(flat.device)].bfloat16().float().cpu()
 
 
@@ -32,10 +33,11 @@ class Identity:
         return cls(name, digest, spread(model.get_input_embeddings().weight).tolist())
 
     def differs(self, other: "Identity") -> bool:
-        """Whether the weights are known to."""
+        """Whether the weights are known to differ, which takes a digest."""
         return self.digest not in ("", other.digest)
 
     def is_related(self, other: "Identity") -> bool:
         """Whether one is the other, or a fine-tuned or quantized form of it."""
-        ours, theirs = torch.tensor(self.embedding_sample), torch.tensor(other.embedding_sample)
-        return bool(torch.cosine_similarity(ours, theirs, dim=0) > KINSHIP)
+        ours = torch.tensor(self.embedding_sample)
+        theirs = torch.tensor(other.embedding_sample)
+        return bool(torch.cosine_similarity(ours, theirs, dim=0) > RELATED_COSINE)

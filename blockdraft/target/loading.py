@@ -20,7 +20,7 @@ from blockdraft.target.shape import TargetShape
 from blockdraft.target.weights import find, float_quantization, load_dequantized
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-BF16_PAYS_FROM = 256  # hidden size
+BF16_PAYS_FROM = 256  # the hidden size from which bf16 is faster on a CPU with bf16 units
 
 
 def default_device() -> torch.device:
@@ -42,7 +42,7 @@ def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 
 def trains_in_bf16(precision: Precision, target: Target) -> bool:
-    """On a CPU `auto` keeps the target in fp32 for exact text, which a draft has no need of."""
+    """On a CPU, `auto` keeps the target in fp32 for exact text, but the draft may train in bf16."""
     if precision in ("fp32", "bf16") or target.device.type != "cpu":
         return target.dtype == torch.bfloat16
     units = torch.cpu.get_capabilities()
@@ -112,7 +112,8 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, dtype: torch.dtype | str) -> Any:
     """On the CPU. With the dtype "auto", unquantized weights are only mapped."""
-    location, config = locate(name, "--target"), load_config(name)
+    location = locate(name, "--target")
+    config = load_config(name)
     with explained(name, "--target"):
         if (stated := float_quantization(location, config)) is not None:
             note(f"The quantized weights of {name} are widened, and its activations stay whole.")
@@ -143,5 +144,7 @@ def load_target(
 ) -> Target:
     if sharded and ranks.count() == 1:
         raise InputError("--shard-target needs several processes. Start with `accelerate launch`.")
-    name, device = locate(name, "--target"), default_device()
-    return Target(load_model(name, pick_dtype(precision, device)), name, device, sharded, generic)
+    name = locate(name, "--target")
+    device = default_device()
+    model = load_model(name, pick_dtype(precision, device))
+    return Target(model, name, device, sharded, generic)

@@ -2,7 +2,7 @@
 
 A CPU's default matmul repacks the weights in every call, which costs as much as the product when
 a pass has only a block's few rows. And such a pass waits on memory: weights that were published in
-16 bits are kept in 16, and FBGEMM widens them to fp32 as it multiplies.
+16 bits are kept in 16, and FBGEMM converts them to fp32 as it multiplies.
 """
 
 import platform
@@ -35,21 +35,25 @@ class HalfLinear(nn.Module):
 
 
 def fits_half(weight: Tensor) -> bool:
-    """Whether fp16 loses less of these weights than fp32 loses of any number."""
-    has_kernel = torch.backends.quantized.engine in ("x86", "fbgemm")
-    has_kernel &= hasattr(torch.ops.quantized, "linear_prepack_fp16")
-    return has_kernel and bool(weight.dist(weight.half()) <= FP32_ROUNDING * weight.norm())
+    """Whether fp16 holds these weights to within fp32's own rounding error, and has a kernel."""
+    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return False
+    if not hasattr(torch.ops.quantized, "linear_prepack_fp16"):
+        return False
+    return bool(weight.dist(weight.half()) <= FP32_ROUNDING * weight.norm())
 
 
 def packed_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
-    gains = (
+    can_pack = (
         weight.is_cpu
         and weight.dtype == torch.float32
         and torch.backends.mkldnn.is_available()
         and platform.machine() in ("x86_64", "AMD64")
     )
-    weight, bias = weight.detach(), None if bias is None else bias.detach()
-    if gains:
+    weight = weight.detach()
+    if bias is not None:
+        bias = bias.detach()
+    if can_pack:
         return HalfLinear(weight, bias) if fits_half(weight) else PackedLinear(weight, bias)
     plain = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     plain.weight = nn.Parameter(weight, requires_grad=False)

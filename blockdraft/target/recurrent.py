@@ -1,7 +1,7 @@
 """Qwen3.5's gated delta-net layers, over our cache.
 
-A recurrent state cannot be masked. So a pass leaves it alone, and once the verdict is known the
-accepted tokens are applied to it. Such a layer follows a chain, and no tree.
+A recurrent state cannot be masked. So a pass leaves it alone, and the accepted tokens are applied
+to it after verification. Such a layer can verify a chain of guesses, but not a tree.
 """
 
 from functools import partial
@@ -17,54 +17,65 @@ from blockdraft.target.attention import Pass
 MOST_STEPWISE = 16  # tokens; more go through the chunked kernel
 
 
-def delta_rule(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Queries, keys, values, log-decays and write strengths -> the outputs and the last state."""
+def delta_rule(
+    state: Tensor, queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The outputs and the last state. `decay` is a logarithm, and `strength` is each write's."""
     from transformers.models.qwen3_5 import modeling_qwen3_5 as kernels
 
     rule = kernels.torch_chunk_gated_delta_rule
-    if inputs[0].shape[1] <= MOST_STEPWISE:
+    if queries.shape[1] <= MOST_STEPWISE:
         rule = kernels.torch_recurrent_gated_delta_rule
     options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    return rule(*inputs[:3], g=inputs[3], beta=inputs[4], **options)
+    return rule(queries, keys, values, g=decay, beta=strength, **options)
 
 
 def mix(net: Any, hidden_states: Tensor, *, blockdraft_pass: Pass, **_: Any) -> Tensor:
     """[batch, width, hidden] -> [batch, width, hidden]"""
-    span, cache = blockdraft_pass.span, blockdraft_pass.cache
+    span = blockdraft_pass.span
+    cache = blockdraft_pass.cache
     batch, width = hidden_states.shape[:2]
-    inputs, reach = net.in_proj_qkv(hidden_states), net.conv_kernel_size - 1
-    tail = inputs.new_zeros(batch, reach, inputs.shape[-1])
-    shape = batch, net.num_v_heads, net.head_k_dim, net.head_v_dim
-    state = inputs.new_zeros(shape, dtype=torch.float32)
+    inputs = net.in_proj_qkv(hidden_states)
+    reach = net.conv_kernel_size - 1
+    tail = inputs.new_zeros(batch, reach, inputs.shape[-1])  # the convolution's earlier inputs
+    state_shape = batch, net.num_v_heads, net.head_k_dim, net.head_v_dim
+    state = inputs.new_zeros(state_shape, dtype=torch.float32)
     if cache is not None and span.end > width and net.layer_idx in cache.states:
         tail, state = (stored[span.rows] for stored in cache.states[net.layer_idx])
 
     window = torch.cat([tail, inputs], dim=1)
     mixed = conv1d(window.mT, net.conv1d.weight, groups=window.shape[-1]).mT
-    *pair, values = ACT2FN[net.activation](mixed).split([net.key_dim] * 2 + [net.value_dim], -1)
+    mixed = ACT2FN[net.activation](mixed)
+    queries, keys, values = mixed.split([net.key_dim, net.key_dim, net.value_dim], dim=-1)
     groups = net.num_v_heads // net.num_k_heads
-    pair = [x.unflatten(-1, (-1, net.head_k_dim)).repeat_interleave(groups, dim=2) for x in pair]
+    queries = queries.unflatten(-1, (-1, net.head_k_dim)).repeat_interleave(groups, dim=2)
+    keys = keys.unflatten(-1, (-1, net.head_k_dim)).repeat_interleave(groups, dim=2)
     values = values.unflatten(-1, (-1, net.head_v_dim))
     decay = -net.A_log.float().exp() * softplus(net.in_proj_a(hidden_states).float() + net.dt_bias)
     strength = net.in_proj_b(hidden_states).sigmoid()
-    outputs, last = delta_rule(state, *pair, values, decay, strength)
+    outputs, last = delta_rule(state, queries, keys, values, decay, strength)
 
     def after(counts: Tensor | None) -> list[Tensor]:
+        """The tail and the state once each row keeps `counts` of its tokens. None keeps all."""
         if counts is None:
             return [window[:, width:], last]
         # A token with no decay and no strength leaves the state as it is.
-        kept = (torch.arange(width, device=counts.device) < counts[:, None])[..., None]
+        rejected = (torch.arange(width, device=counts.device) >= counts[:, None])[..., None]
         places = counts[:, None] + torch.arange(reach, device=counts.device)
-        _, reached = delta_rule(state, *pair, values, decay * kept, strength * kept)
+        kept_decay = decay.masked_fill(rejected, 0)
+        kept_strength = strength.masked_fill(rejected, 0)
+        _, reached = delta_rule(state, queries, keys, values, kept_decay, kept_strength)
         return [window.take_along_dim(places[..., None], dim=1), reached]
 
     if cache is not None:
         cache.pending[net.layer_idx] = after
     gates = net.in_proj_z(hidden_states).reshape(-1, net.head_v_dim)
-    return net.out_proj(net.norm(outputs.reshape_as(gates), gates).view(batch, width, -1))
+    gated = net.norm(outputs.reshape_as(gates), gates)
+    return net.out_proj(gated.view(batch, width, -1))
 
 
 def take_over(layers: nn.ModuleList) -> None:
+    """Run the delta-net layers through `mix`."""
     for layer in layers:
         if (net := getattr(layer, "linear_attn", None)) is not None:
             net.forward = partial(mix, net)

@@ -33,7 +33,8 @@ class TargetShape:
         def get(key: str, default: Any = None) -> Any:
             return getattr(text, key, None) or default
 
-        layers, heads = get("num_hidden_layers", 0), get("num_attention_heads")
+        layers = get("num_hidden_layers", 0)
+        heads = get("num_attention_heads")
         usual = "sliding_attention" if get("sliding_window") else "full_attention"
         kinds = get("layer_types", [usual] * layers)
         known = {"full_attention", "sliding_attention"}

@@ -1,10 +1,9 @@
 """A checkpoint's tensors, and targets that were published in FP8 or NVFP4.
 
 transformers does not read ModelOpt's checkpoints, and needs other packages or a GPU for the rest.
-The layouts differ in little but names, so one reader widens them all.
+The layouts differ in little but names, so one reader dequantizes them all.
 """
 
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +27,10 @@ def find(location: str, file: str) -> Path | None:
 
 
 def read_tensors(location: str) -> dict[str, Tensor]:
-    index, tensors = find(location, INDEX), dict[str, Tensor]()
-    for file in set(read_json(index)["weight_map"].values()) if index else [WEIGHTS]:
+    index = find(location, INDEX)
+    files = set(read_json(index)["weight_map"].values()) if index else {WEIGHTS}
+    tensors: dict[str, Tensor] = {}
+    for file in files:
         if (path := find(location, file)) is None:
             raise FileNotFoundError(f"it has no {file}")
         tensors |= load_file(path)
@@ -38,10 +39,12 @@ def read_tensors(location: str) -> dict[str, Tensor]:
 
 def holders(config: Any) -> list[tuple[Any, str]]:
     """Where a config states its quantization: at the top or in its text model, by either name."""
-    places = product(
-        (config, config.get_text_config()), ("quantization_config", "compression_config")
-    )
-    return [(holder, key) for holder, key in places if getattr(holder, key, None)]
+    return [
+        (holder, key)
+        for holder in (config, config.get_text_config())
+        for key in ("quantization_config", "compression_config")
+        if getattr(holder, key, None)
+    ]
 
 
 def stated_weights(stated: dict[str, Any]) -> list[dict[str, Any]]:
@@ -52,11 +55,13 @@ def stated_weights(stated: dict[str, Any]) -> list[dict[str, Any]]:
 
 def float_quantization(location: str, config: Any) -> dict[str, Any] | None:
     """What the config states, for FP8 or NVFP4. Other methods are left to transformers."""
-    stated = next((getattr(*place) for place in holders(config)), None)
-    if stated is None:
+    stated = next((getattr(holder, key) for holder, key in holders(config)), None)
+    if stated is None:  # ModelOpt may state it in a file of its own
         return {} if find(location, MODELOPT_CONFIG) else None
-    if "config_groups" not in stated or stated.get("quant_method") == "modelopt":
-        return stated if stated.get("quant_method", "modelopt") in ("fp8", "modelopt") else None
+    is_compressed_tensors = "config_groups" in stated and stated.get("quant_method") != "modelopt"
+    if not is_compressed_tensors:
+        method = stated.get("quant_method", "modelopt")
+        return stated if method in ("fp8", "modelopt") else None
     kinds = {(weights.get("type"), weights.get("num_bits")) for weights in stated_weights(stated)}
     is_float = bool(kinds) and kinds <= {("float", 8), ("float", 4)}
     return stated if is_float and not stated.get("transform_config") else None
@@ -67,7 +72,7 @@ def load_dequantized(
 ) -> tuple[Any, Any]:
     """The model with ordinary weights, and transformers' report on the loading."""
     blocks = [weights.get("block_structure") for weights in stated_weights(stated)]
-    block = next(filter(None, blocks), stated.get("weight_block_size"))
+    block = next((block for block in blocks if block), stated.get("weight_block_size"))
     for holder, key in holders(config):
         vars(holder).pop(key, None)
     # Through bf16 whatever the dtype, so that the target has one identity in every precision.
