@@ -116,7 +116,7 @@ def load_model(name: str, dtype: torch.dtype | str) -> Any:
     config = load_config(name)
     with explained(name, "--target"):
         if (stated := float_quantization(location, config)) is not None:
-            note(f"The quantized weights of {name} are widened, and its activations stay whole.")
+            note(f"The quantized weights of {name} are dequantized. Activations are not quantized.")
             model, report = load_dequantized(location, config, stated, dtype)
         else:
             model, report = AutoModelForCausalLM.from_pretrained(

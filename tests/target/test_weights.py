@@ -122,7 +122,7 @@ def test_the_experts_of_a_quantized_mixture_are_joined(tmp_path):
 def test_a_draft_trains_against_a_quantized_target(cli, prompts, tmp_path):
     publish(tmp_path / "target", "NVFP4")
     flags = "--target", tmp_path / "target", "--data", prompts, "--max-new-tokens", 6, "--steps", 2
-    assert "widened" in cli("run", *flags, "--out", tmp_path / "run").err
+    assert "dequantized" in cli("run", *flags, "--out", tmp_path / "run").err
     assert not json.loads((tmp_path / "run/report.json").read_text())["domains"]["held_out"][
         "differences"
     ]
