@@ -36,12 +36,13 @@ class Chart:
 
 
 def ticks(low: float, high: float, least: float = 1e-3) -> list[float]:
-    """Round values that cover the range."""
+    """Round values that cover the range, at least `least` apart."""
     rough = max((high - low) / MOST_TICKS, least)
     unit = 10 ** math.floor(math.log10(rough))
     step = next(n * unit for n in (1, 2, 5, 10) if n * unit >= rough)
     first = math.floor(low / step)
-    return [n * step for n in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+    last = max(first + 1, math.ceil(high / step))
+    return [n * step for n in range(first, last + 1)]
 
 
 def label(value: float) -> str:
@@ -55,20 +56,26 @@ def line_chart(
     lines = [line for line in lines if line.points]
     if not lines:
         return None
-    warp = math.log2 if doubling else float
-    xs, ys = zip(*((warp(x), y) for line in lines for x, y in line.points), strict=True)
-    across, up = ticks(min(xs), max(xs), 1), ticks(min(ys) if floor is None else floor, max(ys))
+    axis_value = math.log2 if doubling else float
+    xs = [axis_value(x) for line in lines for x, _ in line.points]
+    ys = [y for line in lines for _, y in line.points]
+    x_ticks = ticks(min(xs), max(xs), least=1)
+    y_ticks = ticks(min(ys) if floor is None else floor, max(ys))
 
     def x_of(value: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (value - across[0]) / (across[-1] - across[0]), 1)
+        return round(LEFT + (RIGHT - LEFT) * (value - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]), 1)
 
     def y_of(value: float) -> float:
-        return round(BOTTOM + (TOP - BOTTOM) * (value - up[0]) / (up[-1] - up[0]), 1)
+        return round(BOTTOM + (TOP - BOTTOM) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
 
+    placed = []
+    for line in lines:
+        points = [(x_of(axis_value(x)), y_of(y)) for x, y in line.points]
+        placed.append(Line(line.name, line.colour, points))
     return Chart(
-        title,
-        axis,
-        [Line(n.name, n.colour, [(x_of(warp(x)), y_of(y)) for x, y in n.points]) for n in lines],
-        [(x_of(x), f"{2**x:,.0f}" if doubling else label(x)) for x in across],
-        [(y_of(y), label(round(y, 6))) for y in up],
+        title=title,
+        axis=axis,
+        lines=placed,
+        x_ticks=[(x_of(x), f"{2**x:,.0f}" if doubling else label(x)) for x in x_ticks],
+        y_ticks=[(y_of(y), label(round(y, 6))) for y in y_ticks],
     )

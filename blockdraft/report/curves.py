@@ -10,24 +10,27 @@ MOST_POINTS = 100
 
 
 def thinned(points: list[tuple[int, float]]) -> list[list[float]]:
-    """Means over equal runs of steps."""
-    size = math.ceil(len(points) / MOST_POINTS) or 1
-    runs = (points[start : start + size] for start in range(0, len(points), size))
-    return [[run[-1][0], round(fmean(value for _, value in run), 4)] for run in runs]
+    """The mean of each group of consecutive points, at the group's last step."""
+    size = max(1, math.ceil(len(points) / MOST_POINTS))
+    means: list[list[float]] = []
+    for start in range(0, len(points), size):
+        steps, values = zip(*points[start : start + size], strict=True)
+        means.append([steps[-1], round(fmean(values), 4)])
+    return means
 
 
 def training_curves(run: Path) -> dict[str, list[list[float]]]:
     """Each as pairs of a step and a value. A line that is still being written is passed over."""
     path = run / "metrics.jsonl"
+    if not path.is_file():
+        return {}
     curves: dict[str, list[tuple[int, float]]] = {"loss": [], "training": [], "validation": []}
-    for line in path.read_bytes().splitlines() if path.is_file() else []:
+    for line in path.read_bytes().splitlines():
         with suppress(ValueError, KeyError, TypeError):
             row = json.loads(line)
-            values = {
-                "loss": row["loss"],
-                "training": row["loss"] and 1 + sum(row["acceptance_by_position"]),
-                "validation": row.get("validation_acceptance_length"),
-            }
+            values = {"loss": row["loss"], "validation": row.get("validation_acceptance_length")}
+            if row["loss"] is not None:  # a skipped step has no figures of its own
+                values["training"] = 1 + sum(row["acceptance_by_position"])
             for name, value in values.items():
                 if value is not None and math.isfinite(value):
                     curves[name].append((row["step"], value))

@@ -16,11 +16,12 @@ Results = dict[str, Any]
 MARK = b'<meta name="generator" content="blockdraft">'
 COLOURS = 6
 FEWEST_PASSES = 10  # for a point of acceptance by context length
+# Results that differ in one of these settings do not compare their drafts alone.
 UNLIKE = ("target", "temperature", "max_new_tokens", "engine", "estimate", "device", "server")
 
 
 @dataclass(frozen=True)
-class Row:
+class DomainResult:
     """One draft on one domain."""
 
     draft: str
@@ -39,35 +40,45 @@ class Row:
         return Line(name, self.colour, [(n, share) for n, share in shares if share is not None])
 
     def by_context(self, name: str) -> Line:
-        found = self.clean.get("acceptance_by_context", [])
-        found = [each for each in found if each["target_passes"] >= FEWEST_PASSES]
-        return Line(name, self.colour, [(n["up_to"], n["acceptance_length"]) for n in found])
+        points = [
+            (bucket["up_to"], bucket["acceptance_length"])
+            for bucket in self.clean.get("acceptance_by_context", [])
+            if bucket["target_passes"] >= FEWEST_PASSES
+        ]
+        return Line(name, self.colour, points)
 
 
-def acceptance_charts(named: dict[str, Row]) -> list[Chart]:
+def acceptance_charts(named: dict[str, DomainResult]) -> list[Chart]:
     positions = [row.by_position(name) for name, row in named.items()]
     contexts = [row.by_context(name) for name, row in named.items()]
-    charts = (
-        line_chart("Share of passes that keep a guess", "position in the block", positions, 0),
-        line_chart("Acceptance length by context", "tokens of context, up to", contexts, 1, True),
+    by_position = line_chart(
+        "Share of passes that keep a guess", "position in the block", positions, floor=0
     )
-    return [chart for chart in charts if chart]
+    by_context = line_chart(
+        "Acceptance length by context", "tokens of context, up to", contexts, floor=1, doubling=True
+    )
+    return [chart for chart in (by_position, by_context) if chart]
 
 
 def training_charts(drafts: dict[str, Results]) -> list[Chart]:
-    losses, lengths = [], []
+    losses = []
+    lengths = []
     for number, (name, results) in enumerate(drafts.items()):
-        curves, prefix = results.get("training", {}), f"{name}, " * (len(drafts) > 1)
-        losses.append(Line(name, number % COLOURS, curves.get("loss", [])))
-        kinds = ["validation"] if len(drafts) > 1 else ["training", "validation"]
-        for shift, kind in enumerate(kinds):
-            lengths.append(Line(prefix + kind, (number + shift) % COLOURS, curves.get(kind, [])))
-    charts = line_chart("Loss", "step", losses), line_chart("Acceptance length", "step", lengths, 1)
-    return [chart for chart in charts if chart]
+        curves = results.get("training", {})
+        colour = number % COLOURS
+        losses.append(Line(name, colour, curves.get("loss", [])))
+        if len(drafts) > 1:
+            lengths.append(Line(f"{name}, validation", colour, curves.get("validation", [])))
+        else:
+            lengths.append(Line("training", 0, curves.get("training", [])))
+            lengths.append(Line("validation", 1, curves.get("validation", [])))
+    loss = line_chart("Loss", "step", losses)
+    length = line_chart("Acceptance length", "step", lengths, floor=1)
+    return [chart for chart in (loss, length) if chart]
 
 
 def as_text(value: Any) -> Any:
-    """Control characters are spelled out, and half of a surrogate pair cannot be saved."""
+    """Spell out control characters, and replace the lone surrogates that UTF-8 cannot hold."""
     if type(value) is str:
         return printable(value).encode(errors="replace").decode()
     return value
@@ -77,15 +88,15 @@ def render(drafts: dict[str, Results]) -> str:
     """One draft's domains share their charts. With several drafts, each domain has its own."""
     names = list(dict.fromkeys(name for each in drafts.values() for name in each["domains"]))
     is_comparison = len(drafts) > 1
-    rows = [
-        Row(draft, name, (d if is_comparison else n) % COLOURS, results["domains"][name])
-        for n, name in enumerate(names)
-        for d, (draft, results) in enumerate(drafts.items())
-        if name in results["domains"]
-    ]
+    rows = []
+    for domain_number, name in enumerate(names):
+        for draft_number, (draft, results) in enumerate(drafts.items()):
+            if name in results["domains"]:
+                number = draft_number if is_comparison else domain_number
+                rows.append(DomainResult(draft, name, number % COLOURS, results["domains"][name]))
     if is_comparison:
-        panels = [(name, {r.draft: r for r in rows if r.domain == name}) for name in names]
-    else:
+        panels = [(name, {row.draft: row for row in rows if row.domain == name}) for name in names]
+    else:  # no chart has more lines than there are colours
         groups = (rows[start : start + COLOURS] for start in range(0, len(rows), COLOURS))
         panels = [("", {row.domain: row for row in group}) for group in groups]
     settings = [each["settings"] for each in drafts.values()]
@@ -108,7 +119,7 @@ def render(drafts: dict[str, Results]) -> str:
 
 
 def is_replaceable(path: Path) -> bool:
-    """A page of the user's own stays."""
+    """Whether the path is free, or holds an empty file or an earlier report."""
     if not path.is_file():
         return not path.exists()
     with path.open("rb") as file:
