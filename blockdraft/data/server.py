@@ -6,12 +6,14 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from http.client import HTTPException
+from http import HTTPStatus
 from threading import Event
 from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
+from urllib.parse import unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import tenacity
+import urllib3
 
 from blockdraft.config import Sampling
 from blockdraft.console import note
@@ -24,12 +26,90 @@ KEY_VARIABLE = "BLOCKDRAFT_API_KEY"
 PAUSES = (0.5, 1, 2, 4, 8, 16, 32)  # seconds before each retry
 ANSWER_SECONDS = 900
 GREETING_SECONDS = 30
+# urllib3 only follows redirects, and drops the key at one that leaves the host. Retries are
+# tenacity's, since they also cover a garbled reply and must end as soon as the job stops.
+REDIRECTS_ONLY = urllib3.Retry(total=None, connect=False, read=False, other=0, redirect=10)
 
 
 def sampling_fields(sampling: Sampling) -> dict[str, Any]:
     """All are sent, or the server would take them from the model's generation config."""
-    names = "temperature", "top_p", "min_p", "repetition_penalty"
-    return {name: getattr(sampling, name) for name in names} | {"top_k": sampling.top_k or -1}
+    return {
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "top_k": sampling.top_k or -1,
+    }
+
+
+class StatusError(OSError):
+    """A reply whose status is not a success."""
+
+    def __init__(self, response: urllib3.BaseHTTPResponse) -> None:
+        super().__init__(f"HTTP Error {response.status}: {response.reason}")
+        self.status = response.status
+        self.excerpt = " ".join(response.data[:300].decode(errors="replace").split())
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, StatusError):
+        is_busy = error.status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+        return is_busy or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    return isinstance(error, OSError | ValueError)  # a lost connection, or broken JSON
+
+
+def pool_for(url: str) -> urllib3.PoolManager:
+    """Connect directly, or through the proxy that the environment names for this URL."""
+    parts = urlsplit(url)
+    proxy = getproxies().get(parts.scheme)
+    if not proxy or proxy_bypass(parts.netloc):
+        return urllib3.PoolManager()
+    if "://" not in proxy:
+        proxy = f"http://{proxy}"
+    login = urllib3.util.parse_url(proxy).auth
+    headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
+    return urllib3.ProxyManager(proxy, proxy_headers=headers)
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The socket's own short error, which urllib3 wraps in longer ones."""
+    cause = error.__cause__ or error.__context__
+    if cause and isinstance(error, urllib3.exceptions.HTTPError):
+        return root_cause(cause)
+    return error
+
+
+def send(url: str, body: dict[str, Any] | None, seconds: float) -> bytes:
+    """POST the body, or GET if there is none. A failure is an OSError."""
+    headers = {"Content-Type": "application/json"}
+    if key := os.environ.get(KEY_VARIABLE, "").strip():
+        headers["Authorization"] = f"Bearer {key}"
+    try:
+        # A connection for each request: a kept one could be closed just as it is reused.
+        with pool_for(url) as pool:
+            response = pool.request(
+                "GET" if body is None else "POST",
+                url,
+                body=None if body is None else json.dumps(body).encode(),
+                headers=headers,
+                timeout=seconds,
+                retries=REDIRECTS_ONLY,
+                redirect=body is None,  # prompts go only where the user sent them
+            )
+    except (urllib3.exceptions.HTTPError, ValueError) as error:
+        raise OSError(first_line(root_cause(error))) from error
+    if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+        raise StatusError(response)
+    return response.data
+
+
+def is_server_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return parts.scheme in ("http", "https") and has_address and "@" not in parts.netloc
 
 
 @dataclass(frozen=True)
@@ -39,28 +119,26 @@ class Server:
 
     @classmethod
     def at(cls, url: str) -> "Server":
-        try:
-            parts = urlsplit(url)
-            is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            is_usable = False
-        if not is_usable or "@" in parts.netloc:
+        if not is_server_url(url):
             raise InputError(
                 f"--server must be like http://localhost:8000, with any key in {KEY_VARIABLE}."
             )
-        return cls(url.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1")
+        root = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        return cls(f"{root}/v1")
 
     def model(self, asked: str | None, max_length: int) -> str:
         """The name that requests must carry. This also shows that the server is up."""
         try:
-            listed = json.loads(self._send(f"{self.url}/models", None, GREETING_SECONDS))["data"]
+            listed = json.loads(send(f"{self.url}/models", None, GREETING_SECONDS))["data"]
             limits = {each["id"]: int(each.get("max_model_len") or max_length) for each in listed}
-        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{self.url}/models gives no list of models: {first_line(error)}. "
                 f"Check --server, and {KEY_VARIABLE} if it needs a key."
             ) from error
-        name = next(iter(limits)) if asked is None and len(limits) == 1 else asked
+        name = asked
+        if name is None and len(limits) == 1:
+            name = next(iter(limits))
         if name is None or name not in limits:
             raise InputError(
                 f"{self.url} serves {[*limits]!s:.300}. Name the target with --server-model."
@@ -72,47 +150,47 @@ class Server:
     def complete(self, body: dict[str, Any]) -> Any:
         """Try again for as long as the fault may pass."""
         path = "chat/completions" if "messages" in body else "completions"
-        for pause in (*PAUSES, None):
-            try:
-                return json.loads(self._send(f"{self.url}/{path}", body, ANSWER_SECONDS))
-            except (OSError, HTTPException, ValueError) as error:
-                if (
-                    isinstance(error, HTTPError)
-                    and error.code < 500
-                    and error.code not in (408, 429)
-                ):
-                    reason = " ".join(error.read(300).decode(errors="replace").split())
-                    raise InputError(
-                        f"{self.url} refuses a request with status {error.code}: {reason}. "
-                        "Check that --max-length is within the server's limit."
-                    ) from error
-                if pause is None or self.given_up.wait(pause):
-                    raise OSError(f"{self.url} keeps failing: {first_line(error)}") from error
+        with_retries = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(is_transient),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
+            stop=tenacity.stop_after_attempt(1 + len(PAUSES)),
+            sleep=self._pause,
+            reraise=True,
+        )
+        try:
+            return with_retries(
+                lambda: json.loads(send(f"{self.url}/{path}", body, ANSWER_SECONDS))
+            )
+        except (OSError, ValueError) as error:
+            if isinstance(error, StatusError) and not is_transient(error):
+                raise InputError(
+                    f"{self.url} refuses a request with status {error.status}: {error.excerpt}. "
+                    "Check that --max-length is within the server's limit."
+                ) from error
+            raise OSError(f"{self.url} keeps failing: {first_line(error)}") from error
 
     def complete_all(
         self, bodies: Iterable[dict[str, Any]], concurrency: int
     ) -> Generator[Any, None, None]:
         """The replies in order. After a failure or a stop, no more requests go out."""
-        pool, is_whole = ThreadPoolExecutor(concurrency), False
+        threads = ThreadPoolExecutor(concurrency)
+        is_finished = False
         try:
-            yield from pool.map(self.complete, bodies)
-            is_whole = True
+            yield from threads.map(self.complete, bodies)
+            is_finished = True
         finally:
-            if not is_whole:
+            if not is_finished:
                 self.given_up.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def metrics(self) -> str:
+        """The Prometheus page. Raises OSError if the server gives none."""
         url = self.url.removesuffix("/v1") + "/metrics"
-        return self._send(url, None, GREETING_SECONDS).decode(errors="replace")
+        return send(url, None, GREETING_SECONDS).decode(errors="replace")
 
-    def _send(self, url: str, body: dict[str, Any] | None, seconds: float) -> bytes:
-        content = None if body is None else json.dumps(body).encode()
-        request = Request(url, content, {"Content-Type": "application/json"})
-        if key := os.environ.get(KEY_VARIABLE, "").strip():
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        with urlopen(request, timeout=seconds) as response:
-            return response.read()
+    def _pause(self, seconds: float) -> None:
+        if self.given_up.wait(seconds):
+            raise OSError("the job stopped before the next retry")
 
 
 @dataclass
