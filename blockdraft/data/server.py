@@ -234,8 +234,9 @@ class ServerAnswerer:
 
     def _answered(self, sample: Sample, response: Any) -> Sample:
         try:
-            tokens = self._tokens(response["choices"][0])[: self.encoder.room(sample)]
-            is_usable = tokens and all(type(t) is int and 0 <= t < self.vocab_size for t in tokens)
+            tokens = self._tokens(response["choices"][0])
+            tokens = tokens[: self.encoder.room(sample)]
+            is_usable = bool(tokens) and all(map(self._is_token, tokens))
         except (LookupError, TypeError, AttributeError):
             is_usable = False
         if not is_usable:
@@ -245,16 +246,30 @@ class ServerAnswerer:
             )
         return self.encoder.answered(sample, tokens)
 
+    def _is_token(self, value: Any) -> bool:
+        return type(value) is int and 0 <= value < self.vocab_size
+
     def _tokens(self, choice: dict[str, Any]) -> list[int]:
-        tokens, stop_ids = choice.get("token_ids"), self.encoder.stop_ids
+        tokens = choice.get("token_ids")
         if tokens is None:
             if not self.has_warned:
                 self.has_warned = True
                 note("Warning: the server gives no token ids, so its text is tokenized again.")
             tokens = self.encoder.chat.encode(choice["text"])
-        if choice.get("finish_reason") == "stop" and not stop_ids.intersection(tokens[-1:]):
-            # vLLM and SGLang each have a key for the end token that their text leaves out.
-            named = choice.get("stop_reason"), choice.get("matched_stop")
-            ends = *named, self.encoder.chat.tokenizer.eos_token_id, *sorted(stop_ids)
-            tokens += [end for end in ends if end in stop_ids][:1]
+        has_end_token = bool(tokens) and tokens[-1] in self.encoder.stop_ids
+        if choice.get("finish_reason") == "stop" and not has_end_token:
+            return tokens + self._omitted_end_token(choice)
         return tokens
+
+    def _omitted_end_token(self, choice: dict[str, Any]) -> list[int]:
+        """The token that ended the answer. Empty if the target has no end token."""
+        candidates = [
+            choice.get("stop_reason"),  # vLLM
+            choice.get("matched_stop"),  # SGLang
+            self.encoder.chat.tokenizer.eos_token_id,
+            *sorted(self.encoder.stop_ids),
+        ]
+        for token in candidates:
+            if token in self.encoder.stop_ids:
+                return [token]
+        return []
