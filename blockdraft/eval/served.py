@@ -1,12 +1,13 @@
 """Throughput of a running server, and its acceptance as its own Prometheus counters give it."""
 
-import re
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
-from http.client import HTTPException
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample as MetricSample
 
 from blockdraft.config import Sampling
 from blockdraft.console import progress
@@ -14,11 +15,9 @@ from blockdraft.data.server import Server, sampling_fields
 from blockdraft.errors import InputError
 from blockdraft.eval.acceptance import ratio
 
-COUNTER = re.compile(
-    r"^(?:vllm|llamacpp|sglang):(spec_\w+)_total(\{.*\})? +(\d+(?:\.\d*)?(?:e\+?\d\d?)?)(?: |$)",
-    re.MULTILINE,
-)
-POSITION = re.compile(r'position="(\d{1,3})"')
+COUNTER_PREFIXES = ("vllm:spec_", "llamacpp:spec_", "sglang:spec_")
+LARGEST_COUNT = 2**64
+POSITION_DIGITS = 3  # each position up to the highest gets an entry in the results
 # vLLM and llama.cpp count these three, and SGLang the last.
 DRAFTS, KEPT = "spec_decode_num_drafts", "spec_decode_num_accepted_tokens"
 KEPT_AT = "spec_decode_num_accepted_tokens_per_pos"
@@ -32,16 +31,33 @@ class Round(NamedTuple):
     figures: dict[str, Any]
 
 
+def speculation_samples(page: str) -> Iterator[MetricSample]:
+    """Parsed a line at a time, since the parser gives up on a page at its first odd line."""
+    for line in page.split("\n"):
+        if not line.startswith(COUNTER_PREFIXES):
+            continue
+        try:
+            families = list(text_string_to_metric_families(line))
+        except (ValueError, IndexError, OverflowError):
+            continue
+        for family in families:
+            yield from family.samples
+
+
 def read_counters(server: Server) -> Counters:
     """Summed over the server's workers. Empty if it has no metrics."""
     found: Counters = Counter()
     try:
-        text = server.metrics()
-    except (OSError, HTTPException):
+        page = server.metrics()
+    except OSError:
         return found
-    for name, labels, value in COUNTER.findall(text):
-        position = POSITION.search(labels)
-        found[name, int(position[1]) if position else 0] += int(float(value))
+    for sample in speculation_samples(page):
+        position = sample.labels.get("position", "0")
+        is_position = position.isdecimal() and len(position) <= POSITION_DIGITS
+        is_count = 0 <= sample.value < LARGEST_COUNT  # false for NaN too
+        if sample.name.endswith("_total") and is_position and is_count:
+            name = sample.name.partition(":")[2].removesuffix("_total")
+            found[name, int(position)] += int(sample.value)
     return found
 
 

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from blockdraft.data import server as client
 from blockdraft.data.shards import Samples
 from blockdraft.errors import InputError
+from blockdraft.eval.served import read_counters
 from tests import tiny
 
 
@@ -268,3 +269,20 @@ def test_a_refused_connection_gives_a_short_error(monkeypatch):
 def test_a_missing_metrics_page_is_an_os_error(reply, scripted):
     with pytest.raises(OSError):
         client.Server.at(scripted(reply).url).metrics()
+
+
+def test_odd_lines_of_a_metrics_page_are_passed_over(scripted):
+    odd_values = ["NaN", "+Inf", "-Inf", "-3", "1e999", "9" * 400, "many", "", "1 " + "9" * 400]
+    odd_labels = ['{position="x"}', '{position="1000000000"}', '{position="1', "{,,}"]
+    lines = [
+        "<html>",
+        "# TYPE broken",
+        *(f"vllm:spec_a_total {value}" for value in odd_values),
+        *(f"vllm:spec_a_total{labels} 1" for labels in odd_labels),
+        "vllm:spec_a_created 1.7e+09",
+        'vllm:spec_a_total{engine="0",model_name="a} b"} 2.0',
+        'vllm:spec_a_total{engine="1"} 3e+01 1700000000000',
+        'llamacpp:spec_b_total{position="2"} 4',
+    ]
+    server = scripted((200, "\n".join(lines)))
+    assert read_counters(client.Server.at(server.url)) == {("spec_a", 0): 32, ("spec_b", 2): 4}
