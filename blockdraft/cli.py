@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import Field, fields
 from difflib import get_close_matches
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
@@ -158,9 +159,19 @@ def parse(command: str, arguments: Sequence[str]) -> Options:
     )
 
 
+def version() -> str:
+    try:
+        return metadata.version("blockdraft")
+    except metadata.PackageNotFoundError as error:
+        raise InputError("This copy is not installed, so it has no version. Install it.") from error
+
+
 def dispatch(arguments: Sequence[str], started: float) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
         print(USAGE)
+        return 0
+    if arguments[:1] == ["--version"]:
+        print(f"blockdraft {version()}")
         return 0
     if not arguments or arguments[0] not in COMMANDS:
         raise InputError(f"Name one of these commands: {', '.join(COMMANDS)}.")

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -83,6 +84,13 @@ def test_help_does_not_import_torch(command):
     arguments = sys.executable, "-X", "importtime", "-m", "blockdraft", command, "--help"
     shown = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "--config" in shown.stdout
+    assert " torch\n" not in shown.stderr
+
+
+def test_version_is_the_packages_and_does_not_import_torch():
+    arguments = sys.executable, "-X", "importtime", "-m", "blockdraft", "--version"
+    shown = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert shown.stdout == f"blockdraft {metadata.version('blockdraft')}\n"
     assert " torch\n" not in shown.stderr
 
 
