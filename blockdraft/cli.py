@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
 import yaml
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentParser, Namespace
 
 from blockdraft import config
 from blockdraft.config import Options, Settings, flag
@@ -72,49 +72,57 @@ USAGE = "\n".join(
 
 class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        reason = " ".join(message.split("Errors:")[0].split("Subtypes:")[0].split())[:300]
+        # After these words jsonargparse lists every type that it tried.
+        summary = message.partition("Errors:")[0].partition("Subtypes:")[0]
+        reason = " ".join(summary.split())[:300]
         raise InputError(f"{reason}. See `{self.prog} --help`.")
 
 
 def fields_of(command: str) -> dict[str, Field[Any]]:
+    """By name. Of two groups with the same name, the first gives the flag."""
     found: dict[str, Field[Any]] = {}
     for group in COMMANDS[command][1]:
-        found |= {item.name: item for item in fields(group) if item.name not in found}
+        for item in fields(group):
+            found.setdefault(item.name, item)
     return found
 
 
 def item_type(item: Field[Any]) -> Any:
     """The type of a list setting's items, or None."""
-    lists = (kind for kind in get_args(item.type) if get_origin(kind) is list)
-    return next((get_args(kind)[0] for kind in lists), None)
+    for kind in get_args(item.type):
+        if get_origin(kind) is list:
+            return get_args(kind)[0]
+    return None
 
 
-def make_parser(command: str, positionals: bool = True) -> Parser:
+def flag_options(item: Field[Any], for_file: bool) -> dict[str, Any]:
+    if item.type is bool:
+        return {"action": "store_true"}
+    if item.name in REPEATED and not for_file:
+        return {"type": str, "action": "append"}
+    if item_type(item):
+        return {"type": item_type(item), "nargs": "+"}
+    if item.type == str | None:  # as typed: a folder may be called 2024, or null
+        return {"type": str}
+    return {"type": item.type, "default": item.default}
+
+
+def make_parser(command: str, for_file: bool = False) -> Parser:
+    """For the command line, or for a config file, which has lists and no positional arguments."""
     parser = Parser(prog=f"blockdraft {command}", description=COMMANDS[command][0])
     parser.add_argument("--config", help="a YAML file of these settings; flags override it")
     for name, item in fields_of(command).items():
-        options: dict[str, Any] = {"type": item.type, "default": item.default}
-        if name in POSITIONAL:
-            if positionals:
-                options = {"nargs": "+"} if item_type(item) else {}
-                parser.add_argument(
-                    name, metavar=name.upper(), help=item.metadata["help"], **options
-                )
-            continue
-        if item.type is bool:
-            options = {"action": "store_true"}
-        elif name in REPEATED and positionals:
-            options = {"type": str, "action": "append"}
-        elif item_type(item):
-            options = {"type": item_type(item), "nargs": "+"}
-        elif item.type == str | None:  # as typed: a folder may be called 2024, or null
-            options = {"type": str}
-        parser.add_argument(flag(name), help=item.metadata["help"], **options)
+        if name not in POSITIONAL:
+            parser.add_argument(
+                flag(name), help=item.metadata["help"], **flag_options(item, for_file)
+            )
+        elif not for_file:
+            options = {"nargs": "+"} if item_type(item) else {}
+            parser.add_argument(name, metavar=name.upper(), help=item.metadata["help"], **options)
     return parser
 
 
-def read_config(path: str, command: str) -> dict[str, Any]:
-    """The command's settings in a YAML file. Those of other commands may stand in it too."""
+def read_yaml(path: str) -> dict[Any, Any]:
     try:
         stored = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
     except OSError as error:
@@ -125,9 +133,15 @@ def read_config(path: str, command: str) -> dict[str, Any]:
         raise InputError(f"{where} is not valid YAML: {first_line(error)}. Fix it.") from error
     if not isinstance(stored, dict):
         raise InputError(f"{path} holds no settings. Write one `key: value` on each line.")
+    return stored
+
+
+def read_config(path: str, command: str) -> dict[str, Any]:
+    """The command's settings in a YAML file. Those of other commands may stand in it too."""
     known = {name for each in COMMANDS for name in fields_of(each)} - set(POSITIONAL)
-    own, values = fields_of(command), {}
-    for key, value in stored.items():
+    own = fields_of(command)
+    values = {}
+    for key, value in read_yaml(path).items():
         name = str(key).replace("-", "_")
         if name not in known:
             close = get_close_matches(name.lower(), known, 1)
@@ -137,26 +151,36 @@ def read_config(path: str, command: str) -> dict[str, Any]:
             is_single = item_type(own[name]) and not isinstance(value, list)
             values[name] = [value] if is_single else value
     try:
-        checked = make_parser(command, positionals=False).parse_object(values)
+        checked = make_parser(command, for_file=True).parse_object(values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     return {name: checked[name] for name in values}
+
+
+def file_defaults(command: str, flags: Namespace) -> dict[str, Any]:
+    """The settings of --config that apply beside these flags."""
+    stored = read_config(flags.config, command)
+    if command == "eval" and any(flags[key] or key in stored for key in ("draft", "run")):
+        # In a file that commands share, these are for prepare.
+        stored.pop("server", None)
+        stored.pop("batch_size", None)
+    for name in REPEATED:
+        if name in stored and flags[name]:
+            del stored[name]  # or the flags would add to the file's list
+    return stored
 
 
 def parse(command: str, arguments: Sequence[str]) -> Options:
     parser = make_parser(command)
     values = parser.parse_args(arguments)
     if values.config is not None:
-        stored = read_config(values.config, command)
-        if command == "eval" and any(values[key] or key in stored for key in ("draft", "run")):
-            # In a file that commands share, these are for prepare.
-            stored = {k: v for k, v in stored.items() if k not in ("server", "batch_size")}
-        parser.set_defaults({k: v for k, v in stored.items() if not (k in REPEATED and values[k])})
+        parser.set_defaults(file_defaults(command, values))
         values = parser.parse_args(arguments)
-    return Options(
-        group(**{item.name: values[item.name] for item in fields(group)})
-        for group in COMMANDS[command][1]
-    )
+    groups = []
+    for group in COMMANDS[command][1]:
+        own = {item.name: values[item.name] for item in fields(group)}
+        groups.append(group(**own))
+    return Options(groups)
 
 
 def version() -> str:
@@ -190,9 +214,11 @@ def dispatch(arguments: Sequence[str], started: float) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        arguments = sys.argv[1:]
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return dispatch(sys.argv[1:] if arguments is None else list(arguments), time.monotonic())
+        return dispatch(list(arguments), time.monotonic())
     except InputError as error:
         print(f"blockdraft: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -72,15 +72,17 @@ def setting(default: Any, text: str, **bounds: float) -> Any:
 
 
 def check_bounds(name: str, value: float, bounds: Mapping[str, Any]) -> None:
-    rules = [
-        ("a finite number", isinstance(value, int) or math.isfinite(value)),
-        (f"at least {bounds.get('least')}", value >= bounds.get("least", value)),
-        (f"above {bounds.get('above')}", value > bounds.get("above", -math.inf)),
-        (f"at most {bounds.get('most')}", value <= bounds.get("most", value)),
-    ]
-    for rule, holds in rules:
-        if not holds:
-            raise InputError(f"{flag(name)} must be {rule}, not {value}.")
+    if isinstance(value, float) and not math.isfinite(value):
+        rule = "a finite number"
+    elif "least" in bounds and value < bounds["least"]:
+        rule = f"at least {bounds['least']}"
+    elif "above" in bounds and value <= bounds["above"]:
+        rule = f"above {bounds['above']}"
+    elif "most" in bounds and value > bounds["most"]:
+        rule = f"at most {bounds['most']}"
+    else:
+        return
+    raise InputError(f"{flag(name)} must be {rule}, not {value}.")
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         for item in fields(self):
-            value, bounds = getattr(self, item.name), item.metadata
-            for each in value if isinstance(value, list) else [value]:
+            value = getattr(self, item.name)
+            values = value if isinstance(value, list) else [value]
+            for each in values:
                 if isinstance(each, int | float):
-                    check_bounds(item.name, each, bounds)
+                    check_bounds(item.name, each, item.metadata)
 
 
 def given(settings: Any, keys: type) -> dict[str, Any]:

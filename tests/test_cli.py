@@ -102,7 +102,8 @@ def test_generate_streams_the_text_of_the_python_api(cli, trained):
 
 
 def test_stop_flags_repeat_and_override_the_file(tmp_path):
-    (config := tmp_path / "stops.yaml").write_text("stop: [a, b]")
+    config = tmp_path / "stops.yaml"
+    config.write_text("stop: [a, b]")
     for flags, stops in (([], ["a", "b"]), (["--stop", "1", "--stop", "null"], ["1", "null"])):
         settings = parse("generate", ["--config", str(config), *flags, "Hi"])[GenerateSettings]
         assert (settings.stop, settings.prompt) == (stops, "Hi")
