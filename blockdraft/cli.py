@@ -10,89 +10,38 @@ from dataclasses import Field, fields
 from difflib import get_close_matches
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NoReturn, get_args, get_origin
+from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
-from blockdraft import config
-from blockdraft.config import Options, Settings, flag
+from blockdraft.config import Options, flag
 from blockdraft.console import printable
 from blockdraft.errors import InputError, first_line
-
-MODEL = (config.TargetSettings, config.PromptSettings)
-FOLDER = (config.RunSettings, config.DeviceSettings, config.DraftSettings, config.FeatureSettings)
-TRAIN = (config.TrainSettings, config.QuantSettings, config.TrackSettings)
-PREPARE = (*MODEL, config.ColumnSettings, config.Sampling, config.PrepareSettings, *FOLDER)
-DECODE = (*MODEL, config.ColumnSettings, config.Sampling, config.Speculation)
-COMMANDS: dict[str, tuple[str, tuple[type[Settings], ...]]] = {
-    "run": (
-        "prepare, train and evaluate within a time budget",
-        (*PREPARE, *TRAIN, config.ReportSettings),
-    ),
-    "inspect": (
-        "show what is read from a source, and which tokens would train",
-        (config.InspectSettings, *MODEL, config.ColumnSettings),
-    ),
-    "prepare": ("have the target answer prompts, and store the answers", PREPARE),
-    "train": (
-        "train a draft on prepared data",
-        (config.TargetSettings, *FOLDER, *TRAIN),
-    ),
-    "eval": (
-        "measure a draft's acceptance and speed",
-        (
-            config.Selection,
-            config.EvalSettings,
-            config.ReportSettings,
-            *DECODE,
-            config.DeviceSettings,
-        ),
-    ),
-    "report": ("draw stored results as one page, and compare drafts", (config.PageSettings,)),
-    "check": (
-        "test that a draft changes nothing of the target's text",
-        (config.Selection, *DECODE),
-    ),
-    "generate": (
-        "stream one answer",
-        (config.GenerateSettings, *MODEL, config.Sampling, config.Speculation),
-    ),
-    "export": ("write a draft for an engine, or with quantized weights", (config.ExportSettings,)),
-}
-REPEATED = ("stop",)  # one value a flag, or the list would swallow the prompt
-POSITIONAL = ("prompt", "source", "results")
-USAGE = "\n".join(
-    [
-        "usage: blockdraft COMMAND [--help] [--config FILE.yaml] [flags]\n",
-        *(f"  {name:10}{text}" for name, (text, _) in COMMANDS.items()),
-    ]
+from blockdraft.usage import (
+    COMMANDS,
+    POSITIONAL,
+    REPEATED,
+    command_help,
+    fields_of,
+    item_type,
+    overview,
 )
 
 
 class Parser(ArgumentParser):
+    def __init__(self, command: str) -> None:
+        super().__init__(prog=f"blockdraft {command}")
+        self.command = command
+
+    def print_help(self, file: Any = None) -> None:
+        print(command_help(self.command), file=file)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         # After these words jsonargparse lists every type that it tried.
         summary = message.partition("Errors:")[0].partition("Subtypes:")[0]
         reason = " ".join(summary.split())[:300]
         raise InputError(f"{reason}. See `{self.prog} --help`.")
-
-
-def fields_of(command: str) -> dict[str, Field[Any]]:
-    """By name. Of two groups with the same name, the first gives the flag."""
-    found: dict[str, Field[Any]] = {}
-    for group in COMMANDS[command][1]:
-        for item in fields(group):
-            found.setdefault(item.name, item)
-    return found
-
-
-def item_type(item: Field[Any]) -> Any:
-    """The type of a list setting's items, or None."""
-    for kind in get_args(item.type):
-        if get_origin(kind) is list:
-            return get_args(kind)[0]
-    return None
 
 
 def flag_options(item: Field[Any], for_file: bool) -> dict[str, Any]:
@@ -109,16 +58,14 @@ def flag_options(item: Field[Any], for_file: bool) -> dict[str, Any]:
 
 def make_parser(command: str, for_file: bool = False) -> Parser:
     """For the command line, or for a config file, which has lists and no positional arguments."""
-    parser = Parser(prog=f"blockdraft {command}", description=COMMANDS[command][0])
-    parser.add_argument("--config", help="a YAML file of these settings; flags override it")
+    parser = Parser(command)
+    parser.add_argument("--config")
     for name, item in fields_of(command).items():
         if name not in POSITIONAL:
-            parser.add_argument(
-                flag(name), help=item.metadata["help"], **flag_options(item, for_file)
-            )
+            parser.add_argument(flag(name), **flag_options(item, for_file))
         elif not for_file:
-            options = {"nargs": "+"} if item_type(item) else {}
-            parser.add_argument(name, metavar=name.upper(), help=item.metadata["help"], **options)
+            options: dict[str, Any] = {"nargs": "+"} if item_type(item) else {}
+            parser.add_argument(name, metavar=name.upper(), **options)
     return parser
 
 
@@ -177,7 +124,7 @@ def parse(command: str, arguments: Sequence[str]) -> Options:
         parser.set_defaults(file_defaults(command, values))
         values = parser.parse_args(arguments)
     groups = []
-    for group in COMMANDS[command][1]:
+    for group in COMMANDS[command].groups:
         own = {item.name: values[item.name] for item in fields(group)}
         groups.append(group(**own))
     return Options(groups)
@@ -192,7 +139,7 @@ def version() -> str:
 
 def dispatch(arguments: Sequence[str], started: float) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
-        print(USAGE)
+        print(overview())
         return 0
     if arguments[:1] == ["--version"]:
         print(f"blockdraft {version()}")

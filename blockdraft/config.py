@@ -11,6 +11,14 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MINUTES = 15.0
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_LENGTH = 4096
+DEFAULT_CONCURRENCY = (1, 4, 16)  # of eval --server
+DEFAULT_PAGE = "report.html"
+INSPECT_LIMIT = 3
+CHECK_LIMIT = 8  # prompts of each domain
+CHECK_TEMPERATURE = 0.8  # where the user's own sampling is greedy
+INIT_LEARNING_RATE_FACTOR = 0.5  # under --init, against a new draft
+
+REQUIRED = "required"  # in the help, in place of a default
 
 Precision = Literal["auto", "fp32", "bf16", "fp8", "mxfp8", "nvfp4", "fp8-nvfp4"]
 LOW_PRECISIONS = get_args(Precision)[3:]
@@ -62,13 +70,22 @@ def defaults_for(on_gpu: bool) -> DeviceDefaults:
     return GPU_DEFAULTS if on_gpu else CPU_DEFAULTS
 
 
+def by_device(name: str) -> str:
+    """A field of `DeviceDefaults`, as the help states it."""
+    return f"{getattr(CPU_DEFAULTS, name)} on a CPU, {getattr(GPU_DEFAULTS, name)} on a GPU"
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def setting(default: Any, text: str, **bounds: float) -> Any:
-    """A field with its help text and its bounds: `least`, `above`, `most`."""
-    return field(default=default, metadata={"help": text, **bounds})
+def setting(default: Any, text: str, *, unset: str = "", **bounds: float) -> Any:
+    """A field with its help text and its bounds: `least`, `above`, `most`.
+
+    `unset` tells the user what a default of None comes to. Where the text or the default
+    differs for one command, `usage.py` says so.
+    """
+    return field(default=default, metadata={"help": text, "unset": unset, **bounds})
 
 
 def check_bounds(name: str, value: float, bounds: Mapping[str, Any]) -> None:
@@ -119,64 +136,117 @@ class Options:
 
 @dataclass(frozen=True)
 class TargetSettings(Settings):
-    target: str | None = setting(None, "the model to speed up: a hub name or a folder")
+    target: str | None = setting(
+        None,
+        "the model to speed up: a Hugging Face name or a folder",
+        unset="the one that the draft names",
+    )
     precision: Precision = setting(
-        "auto", "formats below bf16 are for training the draft; the target then runs as under auto"
+        "auto",
+        "the dtype; auto is bf16 on a GPU and fp32 on a CPU. The formats below bf16 apply only "
+        "to training a draft, and leave the target as under auto",
     )
 
 
 @dataclass(frozen=True)
 class DeviceSettings(Settings):
-    shard_target: bool = setting(False, "split the target's layers over all processes")
+    shard_target: bool = setting(
+        False, "split the target's weights over all processes of `accelerate launch`"
+    )
     memory_gb: float | None = setting(
-        None, "the memory that each process may count on; by default its device's", above=0
+        None,
+        "the memory of each process, in GB; a job that is estimated to need more is refused",
+        unset="the GPU's memory, or the process's share of the RAM",
+        above=0,
     )
 
 
 @dataclass(frozen=True)
 class RunSettings(Settings):
-    out: str = setting("runs/default", "the run folder; repeating a command continues it")
+    out: str = setting(
+        "runs/default",
+        "the run folder, for data, checkpoints and the draft; repeat a command to continue in it",
+    )
     data: list[str] | None = setting(
-        None, "source folders, files, hub datasets or prepared run folders; train takes the last"
+        None,
+        "where the prompts come from: code folders, log files, Hugging Face datasets or "
+        "prepared run folders",
+        unset="Python's standard library",
     )
-    init: str | None = setting(None, "a draft to start from: a hub name or a folder")
+    init: str | None = setting(
+        None,
+        "fine-tune this draft, a Hugging Face name or a folder, and keep its shape",
+        unset="a new draft",
+    )
     mix: list[float] | None = setting(
-        None, "a weight for each entry of --data; by default every answer counts alike", above=0
+        None,
+        "a sampling weight for each entry of --data",
+        unset="every answer is drawn equally often",
+        above=0,
     )
-    minutes: float | None = setting(None, "the time budget after downloads", above=0)
+    minutes: float | None = setting(
+        None, "the time limit, not counting downloads", unset="no limit", above=0
+    )
 
 
 @dataclass(frozen=True)
 class PromptSettings(Settings):
     chat_template: str | None = setting(
-        None, "a Jinja file, or none for raw text; by default the target's own"
+        None,
+        "a Jinja file, or `none` for raw text",
+        unset="the one that the draft was trained with, or else the target's",
     )
     template_kwargs: dict[str, Any] | None = setting(
-        None, """template variables as JSON, such as '{"enable_thinking": false}'"""
+        None,
+        'variables for the chat template, as JSON such as `{"enable_thinking": false}`',
+        unset="those that the draft was trained with, if any",
     )
-    max_length: int | None = setting(None, "the most tokens in a prompt with its answer", least=2)
-    max_new_tokens: int | None = setting(None, "the most tokens in a generated answer", least=1)
+    max_length: int | None = setting(
+        None,
+        "the most tokens in a prompt and its answer together",
+        unset="the target's context length",
+        least=2,
+    )
+    max_new_tokens: int | None = setting(
+        None, "the most tokens in a generated answer", unset=str(DEFAULT_NEW_TOKENS), least=1
+    )
 
 
 @dataclass(frozen=True)
 class ColumnSettings(Settings):
-    prompt_column: str | None = setting(None, "the column of prompts, if its name is unusual")
-    answer_column: str | None = setting(None, "the column of answers, if its name is unusual")
+    prompt_column: str | None = setting(
+        None, "the column or field that holds the prompts", unset="detected"
+    )
+    answer_column: str | None = setting(
+        None, "the column or field that holds the answers", unset="detected"
+    )
 
 
 @dataclass(frozen=True)
 class Sampling(Settings):
-    temperature: float = setting(0.0, "0 is greedy", least=0)
-    top_p: float = setting(1.0, "keep the likeliest tokens up to this mass", above=0, most=1)
-    top_k: int = setting(0, "keep this many tokens; 0 keeps all", least=0)
-    verify: Verify = setting("coupled", "coupled gives the same text with any draft or none")
-    seed: int | None = setting(
-        None, "0 by default; generate draws a fresh one", least=0, most=2**63 - 1
+    temperature: float = setting(0.0, "the sampling temperature; 0 is greedy", least=0)
+    top_p: float = setting(
+        1.0, "sample from the likeliest tokens up to this total probability", above=0, most=1
     )
-    min_p: float = setting(0.0, "drop tokens under this share of the likeliest", least=0, most=1)
-    repetition_penalty: float = setting(1.0, "as in transformers; 1 is none", above=0)
+    top_k: int = setting(0, "sample from this many of the likeliest tokens; 0 keeps all", least=0)
+    verify: Verify = setting(
+        "coupled",
+        "how draft tokens are accepted. All rules keep the target's distribution. coupled also "
+        "gives the same text for a seed with any draft or none; rejection is rejection sampling "
+        "over a whole block, and tokenwise a token at a time, as in vLLM",
+    )
+    seed: int | None = setting(None, "the random seed", unset="0", least=0, most=2**63 - 1)
+    min_p: float = setting(
+        0.0, "drop tokens whose probability is under this share of the highest", least=0, most=1
+    )
+    repetition_penalty: float = setting(
+        1.0, "penalize tokens of the prompt and the answer so far; 1 is no penalty", above=0
+    )
     draft_temperature: float | None = setting(
-        None, "changes only the acceptance; by default it follows --temperature", least=0
+        None,
+        "the draft's own temperature, which affects acceptance but not the output distribution",
+        unset="that of --temperature",
+        least=0,
     )
 
     def __post_init__(self) -> None:
@@ -191,71 +261,154 @@ class Sampling(Settings):
 class Speculation(Settings):
     tree_nodes: int | None = setting(
         None,
-        "tokens verified in each pass; by default the fastest count at each step",
+        "the size of the token tree that each target pass verifies",
+        unset="the fastest size at each step; a chain with --verify rejection or tokenwise",
         least=1,
         most=64,
     )
-    generic: bool = setting(False, "run transformers' own layers, unfused and with no CUDA graphs")
+    generic: bool = setting(
+        False, "run transformers' own layers, without fused projections or CUDA graphs"
+    )
 
 
 @dataclass(frozen=True)
 class PrepareSettings(Settings):
     answers: Literal["regenerate", "keep"] = setting(
-        "regenerate", "keep uses logged answers as they are"
+        "regenerate",
+        "regenerate has the target answer each prompt; keep trains on the logged answers, which "
+        "is right if this target wrote them",
     )
-    max_prompts: int | None = setting(None, "prompts to prepare, held-out ones included", least=1)
-    batch_size: int | None = setting(None, "answers generated at once, per process", least=1)
-    server: str | None = setting(None, "a vLLM or SGLang server that answers, as http://HOST:PORT")
-    server_model: str | None = setting(None, "the target's name there, if it serves several")
+    max_prompts: int | None = setting(
+        None,
+        "the prompts to prepare, including those held out for validation",
+        unset="as many as fit in --minutes, or else all",
+        least=1,
+    )
+    batch_size: int | None = setting(
+        None,
+        "answers that each process generates, or requests from --server, at once",
+        unset=by_device("batch_size"),
+        least=1,
+    )
+    server: str | None = setting(
+        None,
+        "get the answers from the vLLM or SGLang server at http://HOST:PORT; any key goes in "
+        "BLOCKDRAFT_API_KEY",
+        unset="the target runs in this process",
+    )
+    server_model: str | None = setting(
+        None, "the target's name on --server", unset="the server's only model"
+    )
 
 
 @dataclass(frozen=True)
 class DraftSettings(Settings):
-    architecture: Architecture | None = setting(None, "dflash2 by default")
-    block_size: int | None = setting(None, "the anchor plus its guesses", least=2, most=64)
-    draft_layers: int | None = setting(None, "the draft's depth", least=1, most=64)
-    target_layer_ids: list[int] | None = setting(None, "the target layers that give features")
-    mask_token_id: int | None = setting(None, "the token that fills a block", least=0)
+    architecture: Architecture | None = setting(
+        None, "dflash2 adds convolutions and a candidate selector to dflash", unset="dflash2"
+    )
+    block_size: int | None = setting(
+        None,
+        "the tokens in a block: the last verified token, and the draft tokens that one draft "
+        "pass proposes after it",
+        unset=by_device("block_size"),
+        least=2,
+        most=64,
+    )
+    draft_layers: int | None = setting(
+        None,
+        "the draft's transformer layers",
+        unset="1 on a CPU; on a GPU a sixth of the target's, from 1 to 5",
+        least=1,
+        most=64,
+    )
+    target_layer_ids: list[int] | None = setting(
+        None,
+        "the target layers whose hidden states the draft reads, counted from 0",
+        unset="up to five, evenly spaced",
+    )
+    mask_token_id: int | None = setting(
+        None,
+        "the token that stands in a block's positions that are yet to be drafted",
+        unset="the tokenizer's mask token, or else its last added token, or else the last token",
+        least=0,
+    )
 
 
 @dataclass(frozen=True)
 class FeatureSettings(Settings):
     features: Literal["auto", "live", "cache"] = setting(
-        "auto", "auto caches what fits on a CPU, and runs the target live on a GPU"
+        "auto",
+        "where training gets the target's hidden states and logits: live runs the target at "
+        "each step, and cache stores them on disk; auto is live on a GPU, and caches what fits "
+        "on a CPU",
     )
-    cache_gb: float = setting(20.0, "the disk budget of the feature cache", least=0)
+    cache_gb: float = setting(20.0, "the most disk space for the feature cache, in GB", least=0)
 
 
 @dataclass(frozen=True)
 class TrainSettings(Settings):
-    steps: int | None = setting(None, "optimizer steps", least=1)
-    global_batch: int | None = setting(None, "sequences per step, over all processes", least=1)
-    micro_batch: int = setting(4, "the most sequences in one forward pass", least=1)
-    anchors: int | None = setting(None, "blocks per sequence", least=1)
-    learning_rate: float | None = setting(None, "the peak rate", above=0)
+    steps: int | None = setting(
+        None,
+        "optimizer steps",
+        unset="as many as fit in --minutes, or else about two epochs",
+        least=1,
+    )
+    global_batch: int | None = setting(
+        None, "sequences in each step, over all processes", unset=by_device("global_batch"), least=1
+    )
+    micro_batch: int = setting(
+        4,
+        "the most sequences in one forward pass; gradients accumulate up to --global-batch",
+        least=1,
+    )
+    anchors: int | None = setting(
+        None,
+        "the positions in each sequence at which a block is trained",
+        unset=by_device("anchors"),
+        least=1,
+    )
+    learning_rate: float | None = setting(
+        None,
+        "the peak learning rate",
+        unset=f"{by_device('learning_rate')}; times {INIT_LEARNING_RATE_FACTOR} with --init",
+        above=0,
+    )
     loss_vocabulary: int | None = setting(
-        None, "how many of the commonest tokens the loss covers", least=2
+        None,
+        "compute the loss over only this many of the most frequent tokens",
+        unset=by_device("loss_vocabulary"),
+        least=2,
     )
-    seed: int | None = setting(None, "0 by default", least=0, most=2**63 - 1)
-    activation_checkpointing: bool = setting(False, "recompute the draft's layers to save memory")
+    seed: int | None = setting(None, "the random seed", unset="0", least=0, most=2**63 - 1)
+    activation_checkpointing: bool = setting(
+        False, "save memory by recomputing the draft's activations in the backward pass"
+    )
     checkpoint_every: int | None = setting(
-        None, "steps between checkpoints, each with a validation", least=1
+        None,
+        "steps between checkpoints; each also runs a validation",
+        unset=by_device("checkpoint_every"),
+        least=1,
     )
-    keep_checkpoints: int = setting(3, "how many of the last checkpoints stay", least=2)
+    keep_checkpoints: int = setting(3, "how many of the latest checkpoints to keep", least=2)
 
 
 @dataclass(frozen=True)
 class QuantSettings(Settings):
-    emulate: bool = setting(False, "run a low precision's arithmetic without its hardware")
-    kernels: Library | None = setting(None, "by default the first that is installed and fits")
+    emulate: bool = setting(
+        False, "emulate an FP8 or FP4 --precision in plain torch, slowly, on any device"
+    )
+    kernels: Library | None = setting(
+        None,
+        "the library of FP8 and FP4 kernels",
+        unset="the first that is installed and supports the GPU",
+    )
     unquantized_layers: list[str] | None = setting(
-        None, "layers that a low precision leaves alone, such as fc, down_proj or layers.4"
+        None,
+        "layers to leave unquantized, by a part of their name such as fc, down_proj or layers.4",
+        unset="none",
     )
     unquantized_finish: float = setting(
-        0.0,
-        "the share of the steps, at the end, that a low precision leaves alone",
-        least=0,
-        most=0.5,
+        0.0, "the share of the steps, at the end of training, to run unquantized", least=0, most=0.5
     )
 
     def __post_init__(self) -> None:
@@ -266,29 +419,46 @@ class QuantSettings(Settings):
 
 @dataclass(frozen=True)
 class TrackSettings(Settings):
-    log_every: int = setting(1, "steps between lines of metrics.jsonl", least=1)
-    track: list[Literal["wandb", "tensorboard"]] | None = setting(None, "also log to these")
-    wandb_project: str = setting("blockdraft", "the wandb project")
+    log_every: int = setting(1, "steps between lines of metrics.jsonl in the run folder", least=1)
+    track: list[Literal["wandb", "tensorboard"]] | None = setting(
+        None, "also send the metrics to these trackers", unset="none"
+    )
+    wandb_project: str = setting("blockdraft", "the project for --track wandb")
 
 
 @dataclass(frozen=True)
 class Selection(Settings):
-    draft: str | None = setting(None, "the draft: a hub name or a folder")
-    run: str | None = setting(None, "take this run folder's draft and held-out prompts")
-    prompts: list[str] | None = setting(None, "prompt files, each as FILE or NAME=FILE")
-    limit: int | None = setting(None, "use only the first prompts of each domain", least=1)
-    group_by: str | None = setting(
-        None, "split each file into domains by this field or dotted path"
+    draft: str | None = setting(
+        None, "the draft: a Hugging Face name, a folder or a GGUF file", unset="that of --run"
     )
-    all_turns: bool = setting(False, "use every assistant turn, and not one of each record")
-    json: str | None = setting(None, "write the results to this file too")
+    run: str | None = setting(
+        None, "a run folder, whose draft and held-out prompts are used", unset="none"
+    )
+    prompts: list[str] | None = setting(
+        None,
+        "files of prompts, each as FILE or NAME=FILE. Each is a domain: a set of prompts with "
+        "results of its own",
+        unset="the held-out prompts of --run",
+    )
+    limit: int | None = setting(
+        None, "use only this many prompts from the start of each domain", unset="all", least=1
+    )
+    group_by: str | None = setting(
+        None,
+        "split each file into domains by this field, or by a dotted path such as metadata.team",
+        unset="one domain for each file",
+    )
+    all_turns: bool = setting(
+        False, "make a prompt of every assistant turn, instead of one turn of each record"
+    )
+    json: str | None = setting(None, "also write the results to this JSON file", unset="none")
 
 
 @dataclass(frozen=True)
 class ReportSettings(Settings):
     show_answers: int = setting(
         0,
-        "put this many answers of each domain, with their prompts, in the report",
+        "show this many answers of each domain, with their prompts, in the HTML report",
         least=0,
         most=100,
     )
@@ -296,25 +466,58 @@ class ReportSettings(Settings):
 
 @dataclass(frozen=True)
 class PageSettings(Settings):
-    results: list[str] | None = setting(None, "run folders or files of eval --json, as [NAME=]PATH")
-    html: str | None = setting(None, "the page to write; report.html by default")
+    results: list[str] | None = setting(
+        None, "run folders or files from `eval --json`, each as PATH or NAME=PATH"
+    )
+    html: str | None = setting(None, "the HTML file to write", unset=DEFAULT_PAGE)
 
 
 @dataclass(frozen=True)
 class EvalSettings(Settings):
-    estimate: bool = setting(False, "replay the answers that the files hold, with no decoding")
-    html: str | None = setting(None, "write the report here; by default it goes beside --json")
-    timed: int | None = setting(
-        None, "time only this many prompts per file, and decode the rest in batches", least=0
+    estimate: bool = setting(
+        False, "estimate acceptance from the answers logged in the files, without decoding"
     )
-    engine: EngineName | None = setting(None, "draft and verify as this engine does by default")
-    draft_tokens: int | None = setting(None, "guesses per block; by default all", least=1)
-    batch_size: int | None = setting(None, "also time this many prompts at once", least=1)
-    server: str | None = setting(None, "measure this running server instead, as http://HOST:PORT")
-    server_model: str | None = setting(None, "the target's name there, if it serves several")
+    html: str | None = setting(
+        None,
+        "write the HTML report to this file",
+        unset="beside the file of --json, if that is given",
+    )
+    timed: int | None = setting(
+        None,
+        "time only this many prompts of each domain, and decode the rest in batches",
+        unset="all",
+        least=0,
+    )
+    engine: EngineName | None = setting(
+        None,
+        "draft and verify as this engine does by default, to predict its acceptance",
+        unset="none",
+    )
+    draft_tokens: int | None = setting(
+        None,
+        "the tokens that each draft pass proposes, like vLLM's num_speculative_tokens",
+        unset="the draft's block size less 1",
+        least=1,
+    )
+    batch_size: int | None = setting(
+        None,
+        "also measure throughput with this many prompts at once",
+        unset="not measured",
+        least=1,
+    )
+    server: str | None = setting(
+        None,
+        "measure the vLLM, SGLang or llama.cpp server at http://HOST:PORT; any key goes in "
+        "BLOCKDRAFT_API_KEY",
+        unset="the target runs in this process",
+    )
+    server_model: str | None = setting(
+        None, "the target's name on --server", unset="the server's only model"
+    )
     concurrency: list[int] | None = setting(
         None,
-        "requests at once to --server, one round for each; 1 4 16 by default",
+        "concurrent requests to --server; each value is measured in turn",
+        unset=" ".join(map(str, DEFAULT_CONCURRENCY)),
         least=1,
         most=1024,
     )
@@ -323,21 +526,45 @@ class EvalSettings(Settings):
 @dataclass(frozen=True)
 class GenerateSettings(Settings):
     prompt: str = setting("", "the user's message")
-    draft: str | None = setting(None, "a hub name or a folder; without one, decode plainly")
-    stop: list[str] | None = setting(None, "end the answer before this string; repeat it for more")
-    chain: bool = setting(False, "verify the draft's own chain, as engines do: no tree, no copying")
+    draft: str | None = setting(
+        None,
+        "the draft: a Hugging Face name, a folder or a GGUF file",
+        unset="none, so --target decodes without a draft",
+    )
+    stop: list[str] | None = setting(
+        None, "end the answer before this string; repeat the flag for several", unset="none"
+    )
+    chain: bool = setting(
+        False,
+        "verify only the draft's best path, as serving engines do: no token tree and no n-gram "
+        "lookup",
+    )
 
 
 @dataclass(frozen=True)
 class ExportSettings(Settings):
-    draft: str | None = setting(None, "the draft: a hub name or a folder")
-    format: Format | None = setting(None, "an engine's format, or quantized weights")
-    out: str | None = setting(None, "a new folder (for gguf, a file), or an earlier export")
-    target: str | None = setting(None, "the draft's target, if it does not name one")
+    draft: str | None = setting(
+        None, "the draft: a Hugging Face name, a folder or a GGUF file", unset=REQUIRED
+    )
+    format: Format | None = setting(
+        None,
+        "an engine's format, where gguf is for llama.cpp; or fp8 or nvfp4 for quantized weights",
+        unset=REQUIRED,
+    )
+    out: str | None = setting(
+        None, "a new folder (for gguf, a file), or an earlier export to replace", unset=REQUIRED
+    )
+    target: str | None = setting(
+        None,
+        "the model that the draft is for: a Hugging Face name or a folder",
+        unset="the one that the draft names",
+    )
 
 
 @dataclass(frozen=True)
 class InspectSettings(Settings):
-    source: str = setting("", "a source folder, a file or a hub dataset")
-    limit: int | None = setting(None, "prompts to show: 3, or all with --json", least=1)
-    json: bool = setting(False, """print one {"messages": [...]} per line""")
+    source: str = setting("", "a code folder, a log file or a Hugging Face dataset")
+    limit: int | None = setting(
+        None, "the conversations to show", unset=f"{INSPECT_LIMIT}, or all with --json", least=1
+    )
+    json: bool = setting(False, "print each conversation as one line of JSON, with its `messages`")

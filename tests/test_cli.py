@@ -1,13 +1,17 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
 
 import pytest
 
 from blockdraft import Speculator
-from blockdraft.cli import COMMANDS, parse
-from blockdraft.config import GenerateSettings, RunSettings, TrainSettings
+from blockdraft.cli import main, parse
+from blockdraft.config import GenerateSettings, RunSettings, TrainSettings, flag
+from blockdraft.usage import COMMANDS, POSITIONAL, fields_of
 from tests import tiny
 
 MISTAKES = {
@@ -85,6 +89,79 @@ def test_help_does_not_import_torch(command):
     shown = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "--config" in shown.stdout
     assert " torch\n" not in shown.stderr
+
+
+@pytest.fixture
+def help_of(capsys):
+    def show(*command):
+        with suppress(SystemExit):
+            main([*command, "--help"])
+        return capsys.readouterr().out
+
+    return show
+
+
+def entries_of(text):
+    """Each flag's help on one line, by flag."""
+    found = re.findall(r"^  (--[\w-]+)(.*(?:\n {6}.*)+)", text, re.MULTILINE)
+    return {name: " ".join(rest.split()) for name, rest in found}
+
+
+@pytest.mark.parametrize("command", [(), *((name,) for name in COMMANDS)])
+def test_help_ends_with_examples_that_parse(command, help_of):
+    examples = help_of(*command).split("\nExample:\n")[1].splitlines()
+    assert examples
+    for example in examples:
+        program, name, *arguments = shlex.split(example)
+        assert program == "blockdraft"
+        assert command in ((), (name,))
+        assert parse(name, arguments).groups
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_each_flag_once_with_a_default_and_no_type_noise(command, help_of):
+    text = help_of(command)
+    names = [name for name in fields_of(command) if name not in POSITIONAL]
+    listed = re.findall(r"^  (--[\w-]+)", text, re.MULTILINE)
+    assert sorted(listed) == sorted(["--config", *map(flag, names)])
+    entries = entries_of(text)
+    for name in names:
+        assert re.search(r"\(default: .+\)$|\(required\)$|no effect", entries[flag(name)]), name
+    assert not re.search(r"null|None|Optional|type:", text)
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "expected"),
+    [
+        ("run", "--minutes", "(default: 15)"),
+        ("train", "--minutes", "(default: no limit)"),
+        ("train", "--block-size", "(default: 8 on a CPU, 16 on a GPU)"),
+        ("run", "--target", "(default: HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("eval", "--target", "(default: the one that the draft names)"),
+        ("prepare", "--data", "(required)"),
+        ("prepare", "--max-new-tokens", "(default: 128 on a CPU, 1024 on a GPU)"),
+        ("generate", "--max-new-tokens", "(default: 128)"),
+        ("check", "--limit", "(default: 8)"),
+        ("export", "--format", "{vllm,sglang,speculators,gguf,fp8,nvfp4}"),
+        ("train", "--track", "{wandb,tensorboard} ..."),
+    ],
+)
+def test_help_gives_the_commands_own_defaults_and_choices(command, name, expected, help_of):
+    assert expected in entries_of(help_of(command))[name]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_rewords_only_settings_that_it_takes(name):
+    command = COMMANDS[name]
+    assert {*command.defaults, *command.texts} <= set(fields_of(name))
+
+
+def test_each_link_of_the_settings_page_has_one_heading(repository):
+    page = (repository / "docs/settings.md").read_text()
+    headings = re.findall(r"^#+ (.+)", page, re.MULTILINE)
+    anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+    assert len(set(anchors)) == len(anchors)
+    assert set(COMMANDS) <= set(re.findall(r"\]\(#(.+?)\)", page)) <= set(anchors)
 
 
 def test_version_is_the_packages_and_does_not_import_torch():
