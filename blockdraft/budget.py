@@ -22,9 +22,13 @@ class Budget:
         """The same budget, ending earlier."""
         return Budget(self.minutes, self.start - seconds)
 
-    def exceeds(self, minutes: float | None) -> bool:
-        """Whether this is more time than a stored count was made for."""
-        return self.minutes is not None and self.minutes > (minutes or 0)
+    def first(self, share: float) -> "Budget":
+        """The same budget, ending when this share of it is spent."""
+        return self.less(60 * (self.minutes or 0) * (1 - share))
+
+    def share_after(self, seconds: float) -> float:
+        """For a progress bar: the share done, of work that has taken this long so far."""
+        return seconds / (seconds + max(self.left(), 1))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -32,3 +36,22 @@ class Budget:
         begun = time.monotonic()
         yield
         self.start += time.monotonic() - begun
+
+
+@dataclass(frozen=True)
+class Goal:
+    """How many prompts or steps a stage is to reach."""
+
+    count: int | None = None  # None until a budget or the data settles it
+    minutes: float | None = None  # the budget that settled it
+
+    def updated(self, count: int | None, minutes: float | None) -> "Goal":
+        """A given count wins. A larger budget opens the count again, and a smaller one does not."""
+        if count is not None:
+            return Goal(count, self.minutes)
+        if minutes is not None and minutes > (self.minutes or 0):
+            return Goal(None, minutes)
+        return self
+
+    def is_reached(self, done: int) -> bool:
+        return self.count is not None and done >= self.count

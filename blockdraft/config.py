@@ -24,7 +24,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp8", "mxfp8", "nvfp4", "fp8-nvfp4"
 LOW_PRECISIONS = get_args(Precision)[3:]
 Library = Literal["transformer-engine", "torchao"]
 Storage = Literal["fp8", "nvfp4"]
-Format = Literal["vllm", "sglang", "speculators", "gguf", "fp8", "nvfp4"]
+ExportFormat = Literal["vllm", "sglang", "speculators", "gguf", "fp8", "nvfp4"]
 EngineName = Literal["vllm", "sglang", "llama.cpp"]
 Architecture = Literal["dflash", "dflash2"]
 Verify = Literal["coupled", "rejection", "tokenwise"]
@@ -546,7 +546,7 @@ class ExportSettings(Settings):
     draft: str | None = setting(
         None, "the draft: a Hugging Face name, a folder or a GGUF file", unset=REQUIRED
     )
-    format: Format | None = setting(
+    format: ExportFormat | None = setting(
         None,
         "an engine's format, where gguf is for llama.cpp; or fp8 or nvfp4 for quantized weights",
         unset=REQUIRED,

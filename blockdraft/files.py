@@ -123,7 +123,7 @@ def digest(*values: Any) -> str:
 
 def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def tensor_checksum(tensors: Mapping[str, "Tensor"], text: str = "") -> str:
@@ -133,5 +133,5 @@ def tensor_checksum(tensors: Mapping[str, "Tensor"], text: str = "") -> str:
     checksum = xxhash.xxh3_64(text.encode())
     for name, tensor in sorted(tensors.items()):
         checksum.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        checksum.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
+        checksum.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
     return checksum.hexdigest()

@@ -32,6 +32,11 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
+def concatenate(items: list[Value]) -> list[Value]:
+    """Every rank's items, rank by rank."""
+    return [item for each in gather(items) for item in each]
+
+
 def scatter(make: Callable[[], list[Value]]) -> Value:
     """Hand out one value to each rank, from a list that the main rank makes."""
     if count() == 1:

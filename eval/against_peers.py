@@ -1,7 +1,8 @@
-"""Our loop, one feature at a time, timed beside its peers in the same run. It needs `dflash`.
+"""What our plain loop, n-gram lookup and the draft each earn, timed beside peers in the same run.
 
 Evenly spaced prompts are answered one at a time, with their prefill, by every decoder in a
-shuffled order. Whether a prompt counts as looping follows from our plain loop's answer.
+shuffled order. Whether a prompt counts as looping follows from our plain loop's answer. It needs
+the `dflash` package.
 """
 
 import argparse
@@ -9,48 +10,47 @@ import json
 import random
 import time
 from functools import partial
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
-import torch
-from peers import Generate, peers
+from peers import Answer, Generate, peers
 
 from blockdraft.config import Sampling
 from blockdraft.console import progress
 from blockdraft.eval.acceptance import loops
-from blockdraft.inference.loop import Decoder, Request
-from blockdraft.inference.pair import Pair
-from blockdraft.inference.planner import Planner
-from blockdraft.inference.rules import rule_for
-from blockdraft.run.prompts import prompt_ids
-from blockdraft.target.loading import load_target
+from blockdraft.eval.benchmarking import machine
+from blockdraft.eval.evaluation import seeded_requests
+from blockdraft.eval.prompts import prompt_ids
+from blockdraft.inference.costs import measure_costs
+from blockdraft.inference.engine import Engine
+from blockdraft.inference.models import Models
+from blockdraft.inference.planner import AdaptivePlanner
+from blockdraft.inference.sequence import Request
 
 
 class Timed(NamedTuple):
-    tokens: list[int]
+    answer: Answer
     seconds: float
 
 
-Round = dict[str, Timed]
+Round = dict[str, Timed]  # one prompt, by decoder
 
 
-def answer(decoder: Decoder, request: Request) -> list[int]:
-    return decoder.answers([request])[0].tokens
+def with_engine(engine: Engine, request: Request) -> Answer:
+    (sequence,) = engine.generate([request])
+    return Answer(sequence.tokens, passes=len(sequence.produced))
 
 
-def ours(pair: Pair, temperature: float) -> dict[str, Generate]:
-    sampling, target = Sampling(temperature), pair.target
-    rule, generic = rule_for(sampling), load_target(target.identity.name, "fp32", generic=True)
-    decoders = {
-        "generic": Decoder(generic, rule),
-        "plain": Decoder(target, rule),
-        "chain": Decoder(target, rule, pair.draft),
-        "tree": Decoder(target, rule, pair.draft, Planner(copying=False)),
-        "copying": Decoder(target, rule, pair.draft, Planner()),
-        "default": pair.decoder(sampling),  # adds the shortlist
-        "copying alone": Decoder(target, rule, None, Planner()),
+def ours(models: Models) -> dict[str, Generate]:
+    default = models.tree_engine()
+    costs = partial(measure_costs, models.target, default.proposer)
+    engines = {
+        "plain": models.plain_engine(),
+        "lookup": Models(models.target, None, models.chat).tree_engine(),
+        "chain": models.chain_engine(),
+        "tree": Engine(models.target, default.proposer, AdaptivePlanner(costs, uses_lookup=False)),
+        "default": default,
     }
-    return {name: partial(answer, decoder) for name, decoder in decoders.items()}
+    return {name: partial(with_engine, engine) for name, engine in engines.items()}
 
 
 def race(decoders: dict[str, Generate], requests: list[Request]) -> list[Round]:
@@ -65,22 +65,33 @@ def race(decoders: dict[str, Generate], requests: list[Request]) -> list[Round]:
     return rounds
 
 
-def speeds(rounds: list[Round]) -> dict[str, Any]:
-    rates = {
-        name: sum(len(r[name].tokens) for r in rounds) / sum(r[name].seconds for r in rounds)
-        for name in sorted(rounds[0] if rounds else ())
-    }
+def figures(rounds: list[Round]) -> dict[str, Any]:
+    if not rounds:
+        return {"prompts": 0}
+    speeds = {}
+    tokens_per_pass = {}
+    for name in sorted(rounds[0]):
+        answers = [each[name].answer for each in rounds]
+        tokens = sum(len(answer.tokens) for answer in answers)
+        speeds[name] = tokens / sum(each[name].seconds for each in rounds)
+        if passes := sum(answer.passes for answer in answers):
+            tokens_per_pass[name] = round((tokens - len(answers)) / passes, 3)  # less the prefills
     return {
         "prompts": len(rounds),
-        "tokens_per_second": {name: round(rate, 2) for name, rate in rates.items()},
-        "default_over": {name: round(rates["default"] / rate, 3) for name, rate in rates.items()},
+        "tokens_per_second": {name: round(speed, 2) for name, speed in speeds.items()},
+        "tokens_per_pass": tokens_per_pass,
+        "over_plain": {name: round(speed / speeds["plain"], 3) for name, speed in speeds.items()},
+        "default_over": {name: round(speeds["default"] / s, 3) for name, s in speeds.items()},
     }
 
 
 def summary(rounds: list[Round]) -> dict[str, Any]:
-    same = {n: sum(r[n].tokens == r["plain"].tokens for r in rounds) for n in sorted(rounds[0])}
-    clean = [each for each in rounds if not loops(each["plain"].tokens)]
-    return {**speeds(rounds), "same_as_plain": same, "without_loops": speeds(clean)}
+    same = {
+        name: sum(each[name].answer.tokens == each["plain"].answer.tokens for each in rounds)
+        for name in sorted(rounds[0])
+    }
+    clean = [each for each in rounds if not loops(each["plain"].answer.tokens)]
+    return {**figures(rounds), "same_as_plain": same, "without_loops": figures(clean)}
 
 
 def main() -> None:
@@ -95,30 +106,27 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", help="decoders to time beside plain and default")
     options = parser.parse_args()
 
-    pair = Pair.load(options.draft, None, "fp32", None, None)
-    target, decoders = pair.target, ours(pair, options.temperature)
-    others = options.temperature, options.assistant, options.llama_cpp
-    decoders |= peers(options.draft, target, *others)
+    models = Models.load(options.draft, precision="fp32")
+    target = models.target
+    sampling = Sampling(options.temperature)
+    decoders = ours(models) | peers(options.draft, target, options.assistant, options.llama_cpp)
     if options.only is not None:
         if unknown := set(options.only) - set(decoders):
             parser.error(f"--only takes {', '.join(decoders)}, not {min(unknown)}")
         decoders = {name: decoders[name] for name in ("plain", "default", *options.only)}
     for generate in decoders.values():  # kernels load, and planners measure their costs
-        generate(Request(pair.encode("Hello"), 8))
+        generate(Request(models.encode("Hello"), 8, sampling))
 
     rounds = {}
-    for name, prompts in prompt_ids(options.prompts, pair.chat, target.shape.context_limit).items():
+    files = prompt_ids(options.prompts, models.chat, target.shape.context_limit)
+    for name, prompts in files.items():
         spaced = prompts[:: max(1, len(prompts) // options.timed)][: options.timed]
-        requests = [Request(ids, options.max_new_tokens, seed) for seed, ids in enumerate(spaced)]
-        rounds[name] = race(decoders, requests)
+        rounds[name] = race(decoders, seeded_requests(spaced, sampling, options.max_new_tokens))
     settings = {
         "target": target.identity.name,
         "max_new_tokens": options.max_new_tokens,
         "temperature": options.temperature,
-        "device": target.device.type,
-        "instructions": torch.backends.cpu.get_cpu_capability(),
-        "threads": torch.get_num_threads(),
-        **{package: version(package) for package in ("torch", "transformers", "dflash")},
+        "machine": machine(),
     }
     domains = {name: summary(each) for name, each in rounds.items()}
     overall = summary([each for domain in rounds.values() for each in domain])

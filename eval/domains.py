@@ -5,11 +5,13 @@ import json
 from pathlib import Path
 
 from blockdraft.config import FeatureSettings
+from blockdraft.data.domains import Domain
 from blockdraft.data.features import Features
-from blockdraft.data.shards import Manifest, Samples
+from blockdraft.eval.benchmarking import all_answers
 from blockdraft.eval.replay import replayed_length
 from blockdraft.formats.reading import load_draft
-from blockdraft.inference.pair import for_decoding
+from blockdraft.inference.models import for_decoding
+from blockdraft.run.folder import RunFolder
 from blockdraft.target.loading import load_target
 
 
@@ -19,15 +21,16 @@ def main() -> None:
     parser.add_argument("--data", type=Path, nargs="+", required=True, help="that none trained on")
     options = parser.parse_args()
 
-    target = load_target(Manifest.agreed(options.data[0] / "data").origin.target.name, "auto")
+    target = load_target(Domain.open(options.data[0]).manifest.origin.target.name, "auto")
+    results: dict[str, dict[str, float]] = {}
     for name in options.drafts:
-        draft, lengths = for_decoding(load_draft(name), target), {}
+        draft = for_decoding(load_draft(name), target)
+        results[name] = {}
         for run in options.data:
-            taps, folders = draft.config.target_layer_ids, [run / "data"]
-            features = Features(target, taps, [run / "features"], FeatureSettings())
-            answers = (*Samples(folders), *Samples(folders, held_out=True))
-            lengths[str(run)] = round(replayed_length(draft, features, answers), 3)
-        print(json.dumps({"draft": name, "acceptance_length": lengths}), flush=True)
+            caches = [RunFolder(run).features]
+            features = Features(target, draft.config.target_layer_ids, caches, FeatureSettings())
+            results[name][str(run)] = round(replayed_length(draft, features, all_answers(run)), 3)
+    print(json.dumps({"acceptance_length": results}, indent=2))
 
 
 if __name__ == "__main__":

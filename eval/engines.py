@@ -15,7 +15,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +25,17 @@ from blockdraft.data.server import Server
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
 from blockdraft.eval.acceptance import acceptance
+from blockdraft.eval.benchmarking import machine
 from blockdraft.eval.estimate import teacher_forced
+from blockdraft.eval.evaluation import seeded_requests
+from blockdraft.eval.prompts import prompt_ids
 from blockdraft.eval.served import request_bodies, served_round
 from blockdraft.formats.card import Card
 from blockdraft.formats.engines import ENGINES, TARGET_GGUF
 from blockdraft.formats.export import export_draft
-from blockdraft.inference.loop import SPECULATIVE_BATCH, Request
-from blockdraft.inference.pair import Pair
-from blockdraft.run.prompts import prompt_ids
+from blockdraft.inference.engine import SPECULATIVE_BATCH
+from blockdraft.inference.models import Models
+from blockdraft.inference.sequence import Request
 
 START_SECONDS = 1800
 # vLLM and SGLang return token ids for the first field, and llama.cpp for the other two.
@@ -67,18 +69,19 @@ def tokens_of(reply: dict[str, Any]) -> list[int]:
     return reply["choices"][0].get("token_ids") or reply["__verbose"]["tokens"]
 
 
-def ours(pair: Pair, engine: str, sampling: Sampling, requests: list[Request]) -> float:
+def ours(models: Models, requests: list[Request]) -> float | None:
     """What `eval --engine` reports."""
-    assert pair.draft is not None
-    decoder = pair.decoder(ENGINES[engine].sampling(sampling, pair.draft.config), chain=True)
-    return acceptance(decoder.answers(requests, SPECULATIVE_BATCH), 1)["acceptance_length"]
+    answers = models.chain_engine(SPECULATIVE_BATCH).generate(requests)
+    return acceptance(answers, 0)["acceptance_length"]
 
 
-def replayed(pair: Pair, prompts: list[list[int]], answers: list[list[int]]) -> float:
+def replayed(models: Models, prompts: list[list[int]], answers: list[list[int]]) -> float:
     """Greedy guesses over the engine's own answers: a comparison with no sampling noise."""
-    assert pair.draft is not None
-    samples = (Sample(torch.tensor(p + a), len(p)) for p, a in zip(prompts, answers, strict=True))
-    produced = [n for s in samples for n in teacher_forced(pair.draft, pair.target, s)[0].produced]
+    assert models.draft is not None
+    produced = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        sample = Sample(torch.tensor(prompt + answer), len(prompt))
+        produced += teacher_forced(models.draft, models.target, sample).answer.produced
     return sum(produced) / len(produced)
 
 
@@ -98,21 +101,22 @@ def main() -> None:
     add("--concurrency", type=int, default=4)
     options, flags = parser.parse_known_args()
 
-    engine, tokens = ENGINES[options.engine], options.max_new_tokens
+    engine = ENGINES[options.engine]
+    tokens = options.max_new_tokens
     with tempfile.TemporaryDirectory() as scratch:
         export = Path(scratch, "export")
         export_draft(options.draft, options.format or engine.format, export)
-        pair = Pair.load(str(export), None, "fp32", None, None)
-        assert pair.draft is not None
-        words = engine.command(Card.read(str(export)).pairing(pair.draft.config), str(export))
+        models = Models.load(str(export), precision="fp32")
+        assert models.draft is not None
+        words = engine.command(Card.read(str(export)).pairing(models.draft.config), str(export))
         words = [options.target_gguf if word == TARGET_GGUF else word for word in words]
         words[0] = options.program or words[0]
         first = next(n for n, word in enumerate(words) if word.startswith(("--spec", "-md")))
 
         def prompts_for(sampling: Sampling) -> list[list[int]]:
             limit = (sampling.temperature and options.sampled_limit) or options.limit
-            room = pair.target.shape.context_limit - tokens
-            files = prompt_ids(options.prompts, pair.chat, room, limit).values()
+            max_length = models.target.shape.context_limit - tokens
+            files = prompt_ids(options.prompts, models.chat, max_length, limit).values()
             return [ids for each in files for ids in each]
 
         def ask(server: Server, model: str, sampling: Sampling) -> tuple[list[list[int]], Any]:
@@ -121,7 +125,7 @@ def main() -> None:
             replies, figures = served_round(server, bodies, options.concurrency)
             return [tokens_of(reply) for reply in replies], figures
 
-        samplings = [replace(Sampling(), temperature=each) for each in options.temperatures]
+        samplings = [Sampling(each) for each in options.temperatures]
         with running([*words, *flags]) as served:
             drafted = {sampling: ask(*served, sampling) for sampling in samplings}
         with running([*words[:first], *flags]) as served:
@@ -130,14 +134,18 @@ def main() -> None:
     results = {}
     for sampling, (answers, figures) in drafted.items():
         prompts = prompts_for(sampling)
-        requests = [Request(prompt, tokens, seed) for seed, prompt in enumerate(prompts)]
-        figures["our_acceptance_length"] = ours(pair, options.engine, sampling, requests)
-        figures["replayed_acceptance_length"] = replayed(pair, prompts, answers)
+        requests = seeded_requests(prompts, engine.sampling(sampling, models.draft.config), tokens)
+        figures["our_acceptance_length"] = ours(models, requests)
+        figures["replayed_acceptance_length"] = replayed(models, prompts, answers)
         if not sampling.temperature:
             figures["same_as_plain"] = sum(a == b for a, b in zip(answers, plain, strict=True))
             figures["plain_tokens_per_second"] = plain_figures["tokens_per_second"]
         results[f"{sampling.temperature:g}"] = figures
-    print(json.dumps({"engine": options.engine, "temperatures": results}, indent=2))
+    print(
+        json.dumps(
+            {"engine": options.engine, "machine": machine(), "temperatures": results}, indent=2
+        )
+    )
 
 
 if __name__ == "__main__":

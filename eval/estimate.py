@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from blockdraft.config import Sampling
 from blockdraft.data.shards import Sample
 from blockdraft.eval.acceptance import acceptance
+from blockdraft.eval.benchmarking import machine
 from blockdraft.eval.estimate import estimate
-from blockdraft.inference.loop import SPECULATIVE_BATCH, Request
-from blockdraft.inference.pair import Pair
-from blockdraft.run.prompts import prompt_ids
+from blockdraft.eval.prompts import prompt_ids
+from blockdraft.inference.engine import SPECULATIVE_BATCH
+from blockdraft.inference.models import Models
+from blockdraft.inference.sequence import Request
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -31,20 +32,21 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=128)
     options = parser.parse_args()
 
-    pair, results = Pair.load(options.draft, None, "auto", None, None), {}
-    assert pair.draft is not None
-    decoder, room = pair.decoder(Sampling(), chain=True), pair.target.shape.context_limit
-    for name, prompts in prompt_ids(options.prompts, pair.chat, room, options.limit).items():
+    models = Models.load(options.draft)
+    assert models.draft is not None
+    results: dict[str, Any] = {"machine": machine()}
+    limit = models.target.shape.context_limit
+    for name, prompts in prompt_ids(options.prompts, models.chat, limit, options.limit).items():
         requests = [Request(ids, options.max_new_tokens) for ids in prompts]
-        _, batched = timed(partial(decoder.answers, requests, SPECULATIVE_BATCH))
-        answers, alone = timed(partial(decoder.answers, requests))
+        _, batched = timed(partial(models.chain_engine(SPECULATIVE_BATCH).generate, requests))
+        answers, alone = timed(partial(models.chain_engine().generate, requests))
         samples = [
             Sample(torch.tensor(each.request.prompt + each.tokens), len(each.request.prompt))
             for each in answers
         ]
-        found, seconds = timed(partial(estimate, name, pair.draft, pair.target, samples))
+        found, seconds = timed(partial(estimate, name, models.draft, models.target, samples))
         results[name] = {
-            "decoded": acceptance(answers, 1)["acceptance_length"],
+            "decoded": acceptance(answers, 0)["acceptance_length"],
             "estimated": found.figures["acceptance_length"],
             "times_faster": alone / seconds,
             "times_faster_than_batched": batched / seconds,

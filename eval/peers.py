@@ -1,73 +1,88 @@
 """Other ways to run a target, each as a function from a request to its new tokens."""
 
-import json
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-from urllib import request as http
+from typing import Any, NamedTuple
 
 import torch
+import urllib3
 from transformers import AutoModelForCausalLM
 
 from blockdraft.formats.reading import read_config
-from blockdraft.inference.loop import Request
+from blockdraft.inference.sequence import Request
 from blockdraft.target.adapter import Target
 
-Generate = Callable[[Request], list[int]]
 LOOKUP_TOKENS = 10  # as in transformers' docs
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    passes: int = 0  # of the target after the prefill, where they are counted
+
+
+Generate = Callable[[Request], Answer]
 
 
 def load(name: str, target: Target) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, dtype=target.dtype).to(target.device)
 
 
-def with_transformers(
-    model: Any, temperature: float, request: Request, **options: Any
-) -> list[int]:
+def with_transformers(model: Any, request: Request, **options: Any) -> Answer:
     ids = torch.tensor([request.prompt], device=model.device)
+    temperature = request.sampling.temperature
     options |= {"max_new_tokens": request.max_new_tokens, "do_sample": temperature > 0}
-    options |= {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+    if temperature > 0:
+        options |= {"temperature": temperature, "top_k": 0, "top_p": 1.0}
     torch.manual_seed(request.seed)
     output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-    return output[0, ids.shape[1] :].tolist()
+    return Answer(output[0, ids.shape[1] :].tolist())
 
 
-def with_dflash(draft: str, model: Any, target: Target, temperature: float) -> Generate:
+def with_dflash(draft: str, model: Any, target: Target) -> Generate:
     from dflash import model as package
 
-    kind = package.DFlash2DraftModel if read_config(draft)[0].head else package.DFlashDraftModel
-    network, stops = kind.from_pretrained(draft, dtype=target.dtype), list(target.stop_ids)
+    config, _ = read_config(draft)
+    kinds = {"dflash": package.DFlashDraftModel, "dflash2": package.DFlash2DraftModel}
+    network = kinds[config.architecture].from_pretrained(draft, dtype=target.dtype)
     decode = partial(package.dflash_generate, network.to(target.device), model)
 
-    def generate(request: Request) -> list[int]:
+    def generate(request: Request) -> Answer:
         ids = torch.tensor([request.prompt], device=model.device)
         torch.manual_seed(request.seed)
-        return decode(ids, request.max_new_tokens, stops, temperature)[0, ids.shape[1] :].tolist()
+        stops = list(target.stop_ids)
+        output = decode(ids, request.max_new_tokens, stops, request.sampling.temperature)
+        return Answer(output[0, ids.shape[1] :].tolist())
 
     return generate
 
 
-def with_llama_cpp(url: str, temperature: float, request: Request) -> list[int]:
-    body = {"prompt": request.prompt, "n_predict": request.max_new_tokens, "seed": request.seed}
-    options = {"samplers": ["temperature"], "cache_prompt": False, "return_tokens": True}
-    data = json.dumps({**body, **options, "temperature": temperature}).encode()
-    call = http.Request(f"{url}/completion", data, {"Content-Type": "application/json"})
-    with http.urlopen(call, timeout=600) as reply:
-        return json.load(reply)["tokens"]
+def with_llama_cpp(url: str, request: Request) -> Answer:
+    body = {
+        "prompt": request.prompt,
+        "n_predict": request.max_new_tokens,
+        "seed": request.seed,
+        "temperature": request.sampling.temperature,
+        "samplers": ["temperature"],
+        "cache_prompt": False,
+        "return_tokens": True,
+    }
+    reply = urllib3.request("POST", f"{url}/completion", json=body, timeout=600)
+    return Answer(reply.json()["tokens"])
 
 
 def peers(
-    draft: str, target: Target, temperature: float, assistant: str | None, servers: list[str]
+    draft: str, target: Target, assistant: str | None, servers: list[str]
 ) -> dict[str, Generate]:
     model = load(target.identity.name, target)
-    generate = partial(with_transformers, model, temperature)
+    generate = partial(with_transformers, model)
     found: dict[str, Generate] = {
         "generate": generate,
-        "lookup": partial(generate, prompt_lookup_num_tokens=LOOKUP_TOKENS),
-        "dflash": with_dflash(draft, model, target, temperature),
+        "prompt lookup": partial(generate, prompt_lookup_num_tokens=LOOKUP_TOKENS),
+        "dflash": with_dflash(draft, model, target),
     }
     if assistant:
         found["assisted"] = partial(generate, assistant_model=load(assistant, target))
-    for name, _, url in (server.partition("=") for server in servers):
-        found[f"llama.cpp {name}"] = partial(with_llama_cpp, url, temperature)
+    for server in servers:
+        name, _, url = server.partition("=")
+        found[f"llama.cpp {name}"] = partial(with_llama_cpp, url)
     return found

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,15 +9,16 @@ import torch
 from blockdraft.config import Sampling
 from blockdraft.console import note
 from blockdraft.draft.network import Draft
-from blockdraft.inference.loop import SPECULATIVE_BATCH, Answer, Request
-from blockdraft.inference.pair import Pair, for_decoding
-from blockdraft.inference.planner import Planner
-from blockdraft.run.prompts import prompt_ids
+from blockdraft.eval.evaluation import seeded_requests
+from blockdraft.eval.prompts import prompt_ids
+from blockdraft.inference.engine import SPECULATIVE_BATCH
+from blockdraft.inference.models import Models, for_decoding
+from blockdraft.inference.sequence import Sequence
 
-FIXED_NODES = 4  # a budget would turn off an untrained draft, and on a CPU any draft in a batch
+FIXED_NODES = 4  # an adaptive width would turn off an untrained draft, and any in a CPU's batch
 
 
-def compare(answers: list[Answer], expected: list[Answer]) -> dict[str, Any]:
+def compare(answers: list[Sequence], expected: list[Sequence]) -> dict[str, Any]:
     produced = [count for answer in answers for count in answer.produced]
     return {
         "different": sum(a.tokens != b.tokens for a, b in zip(answers, expected, strict=True)),
@@ -37,31 +37,31 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     options = parser.parse_args()
 
-    pair = Pair.load(options.draft, None, options.precision, None, None)
-    room = pair.target.shape.context_limit
-    (prompts,) = prompt_ids([options.prompts], pair.chat, room, options.limit).values()
-    requests = [Request(ids, options.max_new_tokens, seed) for seed, ids in enumerate(prompts)]
-    assert pair.draft is not None
+    trained = Models.load(options.draft, precision=options.precision)
+    target = trained.target
+    files = prompt_ids([options.prompts], trained.chat, target.shape.context_limit, options.limit)
+    (prompts,) = files.values()
+    assert trained.draft is not None
     torch.manual_seed(0)
-    untrained = for_decoding(Draft(pair.draft.config).requires_grad_(False), pair.target)
+    random_draft = for_decoding(Draft(trained.draft.config).requires_grad_(False), target)
+    untrained = Models(target, random_draft, trained.chat)
+    ways = {
+        "no draft, batched": trained.plain_engine(SPECULATIVE_BATCH),
+        "trained, alone": trained.tree_engine(),
+        "trained, batched": trained.tree_engine(None, SPECULATIVE_BATCH),
+        "trained, fixed tree, batched": trained.tree_engine(FIXED_NODES, SPECULATIVE_BATCH),
+        "untrained, alone": untrained.tree_engine(FIXED_NODES),
+        "untrained, batched": untrained.tree_engine(FIXED_NODES, SPECULATIVE_BATCH),
+    }
     results: dict[float, dict[str, Any]] = {}
     for temperature in options.temperatures:
-        trained = pair.decoder(Sampling(temperature))
-        plain = replace(trained, draft=None, planner=None)
-        fixed = replace(trained, planner=Planner(nodes=FIXED_NODES))
-        ways = {
-            "no draft, batched": (plain, SPECULATIVE_BATCH),
-            "trained, alone": (trained, 1),
-            "trained, batched": (trained, SPECULATIVE_BATCH),
-            "trained, fixed tree, batched": (fixed, SPECULATIVE_BATCH),
-            "untrained, alone": (replace(fixed, draft=untrained), 1),
-            "untrained, batched": (replace(fixed, draft=untrained), SPECULATIVE_BATCH),
-        }
-        expected, found = plain.answers(requests), results.setdefault(temperature, {})
-        for way, (decoder, size) in ways.items():
-            found[way] = compare(decoder.answers(requests, size), expected)
+        requests = seeded_requests(prompts, Sampling(temperature), options.max_new_tokens)
+        expected = trained.plain_engine().generate(requests)
+        found = results[temperature] = {}
+        for way, engine in ways.items():
+            found[way] = compare(engine.generate(requests), expected)
             note(f"{way} at {temperature}: {found[way]['different']} differ.")
-    settings = {"prompts": len(requests), "precision": options.precision}
+    settings = {"prompts": len(prompts), "precision": options.precision}
     print(json.dumps({**settings, "temperatures": results}, indent=2))
 
 

@@ -1,15 +1,15 @@
-"""Tokens per pass under each verification rule, at an equal width and with no copying."""
+"""Tokens per pass under each verification rule, at an equal width and with no n-gram lookup."""
 
 import argparse
 import json
 
 from blockdraft.config import Sampling
 from blockdraft.eval.acceptance import acceptance
-from blockdraft.inference.loop import SPECULATIVE_BATCH, Decoder, Request
-from blockdraft.inference.pair import Pair
-from blockdraft.inference.planner import Planner
-from blockdraft.inference.rules import rule_for
-from blockdraft.run.prompts import prompt_ids
+from blockdraft.eval.evaluation import seeded_requests
+from blockdraft.eval.prompts import prompt_ids
+from blockdraft.inference.engine import SPECULATIVE_BATCH
+from blockdraft.inference.models import Models
+from blockdraft.inference.planner import FixedTreePlanner
 
 
 def main() -> None:
@@ -21,10 +21,12 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=1.0)
     options = parser.parse_args()
 
-    pair, temperature = Pair.load(options.draft, None, "auto", None, None), options.temperature
-    room = pair.target.shape.context_limit
-    (prompts,) = prompt_ids([options.prompts], pair.chat, room, options.limit).values()
-    requests = [Request(ids, options.max_new_tokens, seed) for seed, ids in enumerate(prompts)]
+    models = Models.load(options.draft)
+    assert models.draft is not None
+    guesses = models.draft.config.guesses
+    temperature = options.temperature
+    limit = models.target.shape.context_limit
+    (prompts,) = prompt_ids([options.prompts], models.chat, limit, options.limit).values()
     results = {}
     for name, sampling, is_tree in (
         ("rejection, chain", Sampling(temperature, verify="rejection"), False),
@@ -32,10 +34,11 @@ def main() -> None:
         ("coupled, tree, noise ignored", Sampling(temperature, draft_temperature=0), True),
         ("coupled, tree", Sampling(temperature), True),
     ):
-        decoder = Decoder(pair.target, rule_for(sampling), pair.draft)
-        decoder.planner = Planner(nodes=decoder.block_size, copying=False) if is_tree else None
-        answers = decoder.answers(requests, SPECULATIVE_BATCH)
-        results[name] = acceptance(answers, decoder.block_size)["acceptance_length"]
+        engine = models.chain_engine(SPECULATIVE_BATCH)
+        if is_tree:
+            engine.planner = FixedTreePlanner(1 + guesses, uses_lookup=False)
+        answers = engine.generate(seeded_requests(prompts, sampling, options.max_new_tokens))
+        results[name] = acceptance(answers, guesses)["acceptance_length"]
     print(json.dumps(results, indent=2))
 
 

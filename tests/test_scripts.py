@@ -36,7 +36,9 @@ def test_the_benchmark_of_peers_compares_like_answers(script, trained, target_fo
     flags = "--draft", trained / "draft", "--prompts", prompts, "--max-new-tokens", 16, "--timed", 3
     results = json.loads(script("eval/against_peers.py", *flags, "--assistant", target_folder))
     same = results["overall"]["same_as_plain"]
-    assert {"generate", "lookup", "assisted", "dflash", "default"} < set(same)
+    assert {"generate", "prompt lookup", "assisted", "dflash", "lookup", "default"} < set(same)
+    passes = results["overall"]["tokens_per_pass"]
+    assert passes["plain"] == 1 < passes["chain"]
     assert set(same.values()) == {3}
 
 
@@ -52,9 +54,10 @@ def test_the_benchmark_of_rules_measures_each(script, trained, prompts):
 
 
 def test_the_gpu_benchmark_of_decoding_runs_on_a_tiny_target(script):
-    results = json.loads(script("train/decode_speed.py", "--tiny", "--length", 16, "--steps", 2))
-    assert results["share_of_measured_bandwidth"] > 0
-    assert results["speculative_over_plain"] > 0
+    results = json.loads(script("eval/decode_speed.py", "--tiny", "--length", 16, "--steps", 2))
+    layer = 4 * 32 * 128 + 3 * 32 * 64 + 2 * 32 + 2 * 16  # attention, the MLP and norms
+    cache = 16 * 4 * 2 * 128
+    assert results["bytes_per_step"] == 4 * (4 * layer + 32 + 256 * 32 + cache)
 
 
 @pytest.mark.parametrize("form", ["wheel", "git"])
@@ -85,13 +88,14 @@ def test_an_installed_copy_runs_the_main_job(form, repository, target_folder, pr
 
 def test_the_gpu_benchmark_runs_on_a_tiny_target(script):
     results = json.loads(script("train/throughput.py", "--tiny", "--length", 64, "--steps", 1))
-    assert results["tokens_per_second"] > 0
-    assert results["share_of_matmul"] > 0
+    assert results["tokens"] == 2 * 63  # two sequences, each up to its last anchor
 
 
 def test_the_benchmark_of_precisions_speeds_runs_on_a_tiny_target(script):
     results = json.loads(script("train/precision_speed.py", "--tiny", "--length", 16, "--steps", 1))
-    assert all(results[name]["draft_step_speedup"] > 0 for name in ("fp8", "mxfp8", "nvfp4"))
+    losses = [results[name]["loss"] for name in ("bf16", "fp8", "mxfp8", "nvfp4")]
+    assert len(set(losses)) == 4  # each ran its own arithmetic
+    assert losses == pytest.approx([losses[0]] * 4, rel=0.05)
 
 
 def test_the_benchmark_of_precisions_trains_exports_and_draws(script, prepared, tmp_path):
@@ -104,13 +108,18 @@ def test_the_benchmark_of_precisions_trains_exports_and_draws(script, prepared, 
     assert outputs[1].stat().st_size
 
 
-def test_the_speedrun_tunes_the_baseline_and_draws_both_curves(script, prepared, tmp_path):
+def test_the_speedrun_tunes_the_baseline_and_draws_both_curves(cli, script, prepared, tmp_path):
     flags = "--data", prepared, "--report", prepared, "--minutes", 0.02, "--trial-minutes", 0.002
-    flags += "--steps", 2, "--seeds", 0, "--json", tmp_path / "results.json"
+    flags += "--steps", 30, "--seeds", 0, "--json", tmp_path / "results.json"
     results = json.loads(script("train/speedrun.py", *flags, "--figure", tmp_path / "curve.png"))
     best = max(results["trials"], key=lambda trial: trial["validation"])
     assert {point["rate"] for point in results["baseline"]} == {best["rate"]}
-    assert min(results[name][-1][prepared.name] for name in ("baseline", "ours")) >= 1
+    cli("train", "--data", prepared, "--steps", 30, "--out", tmp_path / "run")
+    draft = str(tmp_path / "run/draft")
+    replayed = json.loads(script("eval/domains.py", "--drafts", draft, "--data", prepared))
+    expected = replayed["acceptance_length"][draft][str(prepared)]
+    assert expected > 1.05
+    assert results["ours"][-1][prepared.name] == pytest.approx(expected, abs=0.01)
     assert (tmp_path / "curve.png").stat().st_size
 
 
@@ -122,13 +131,19 @@ def test_the_profile_accounts_for_a_whole_step(script, prepared):
 
 def test_the_table_of_domains_finds_what_a_draft_learned(script, trained):
     row = json.loads(script("eval/domains.py", "--drafts", trained / "draft", "--data", trained))
-    assert row["acceptance_length"][str(trained)] > 1.5
+    assert row["acceptance_length"][str(trained / "draft")][str(trained)] > 1.5
 
 
 def test_the_benchmark_of_the_estimate_compares_like_answers(script, trained, prompts):
     flags = "--draft", trained / "draft", "--prompts", prompts, "--limit", 4, "--max-new-tokens", 16
     results = json.loads(script("eval/estimate.py", *flags))["counting"]
     assert results["estimated"] == pytest.approx(results["decoded"], rel=0.1)
+
+
+def test_the_benchmark_of_a_run_reports_what_it_made(script, target_folder, prompts, tmp_path):
+    flags = "--target", target_folder, "--data", prompts, "--steps", 2, "--max-new-tokens", 4
+    results = json.loads(script("eval/default_run.py", "--out", tmp_path / "run", *flags))
+    assert (results["answers"], results["steps"]) == (24, 2)
 
 
 def test_the_reference_of_settings_is_that_of_the_code(script, repository):

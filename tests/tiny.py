@@ -6,16 +6,25 @@ from dataclasses import replace
 
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from blockdraft.budget import Goal
 from blockdraft.config import DraftSettings, FeatureSettings
+from blockdraft.data.domains import Domain
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 from blockdraft.draft.config import derive_config
 from blockdraft.draft.network import Draft
+from blockdraft.inference.engine import Engine
+from blockdraft.inference.models import Models
+from blockdraft.inference.proposer import DraftProposer
 from blockdraft.target.adapter import Target
+from blockdraft.target.chat import Chat
+from blockdraft.train.state import Setup, TrainState
 from blockdraft.train.student import Student
+from blockdraft.train.trainer import Execution, Trainer
 
 SPECIAL = ["<|end|>", "<|start|>", "<|spare|>"]
 VOCABULARY = 256 + len(SPECIAL)
@@ -49,7 +58,7 @@ DELTA_NET = {
 
 def tokenizer(template=TEMPLATE, special=SPECIAL):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    core = Tokenizer(BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(special)
@@ -105,6 +114,26 @@ def student(target, **options):
 def features(student, folder, mode="live"):
     taps = student.draft.config.target_layer_ids
     return Features(student.target, taps, [folder], FeatureSettings(mode))
+
+
+def trainer(target, samples, recipe, folder, steps=None, shape=None, **execution):
+    state = TrainState(Setup(shape or config(target), recipe), goal=Goal(steps))
+    taps = state.setup.config.target_layer_ids
+    live = Features(target, taps, [folder], FeatureSettings("live"))
+    execution = Execution(in_bf16=target.dtype == torch.bfloat16, **execution)
+    return Trainer(state, live, samples, execution)
+
+
+def engine(target, draft, planner=None, batch_size=1):
+    return Engine(target, DraftProposer(draft, target), planner, batch_size)
+
+
+def models(target, draft):
+    return Models(target, draft, Chat(tokenizer()))
+
+
+def stored_samples(run, held_out=False):
+    return Domain.open(run).samples(held_out)
 
 
 def ids(count, seed=0, vocabulary=256):

@@ -26,7 +26,10 @@ WARMUP_SHARE = 0.04
 
 class Baseline:
     def __init__(self, config: DraftConfig, features: Features, data: Mixture, rate: float) -> None:
-        self.features, self.data, self.rate, self.steps = features, data, rate, 0
+        self.features = features
+        self.data = data
+        self.rate = rate
+        self.steps = 0
         target = features.target
         torch.manual_seed(0)
         self.draft = Draft(
@@ -42,11 +45,12 @@ class Baseline:
 
     def step(self, progress: float) -> None:
         """`progress` is the share of the time that is spent."""
-        target, block = self.features.target, self.draft.config.guesses
+        target = self.features.target
+        guesses = self.draft.config.guesses
         drawn = draw_step(self.data, 0, self.steps, SEQUENCES, ANCHORS)
         for items in micro_batches(drawn, SEQUENCES):
-            batch = collate(items, self.features, block)
-            weights = (slot_weights(block).to(target.device) * batch.trained)[batch.trained]
+            batch = collate(items, self.features, guesses)
+            weights = (slot_weights(guesses).to(target.device) * batch.trained)[batch.trained]
             with torch.autocast(target.device.type, torch.bfloat16, enabled=self.in_bf16):
                 states = self.draft(
                     target.embedding,

@@ -8,4 +8,4 @@ export PYTHONPATH=. HF_HUB_OFFLINE=1
 python -m pytest -o addopts=--import-mode=importlib --confcutdir tests/gpu tests/gpu
 python train/throughput.py
 python train/precision_speed.py
-python train/decode_speed.py
+python eval/decode_speed.py

@@ -12,29 +12,31 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 
+from blockdraft.budget import Goal
 from blockdraft.config import DraftSettings, FeatureSettings, Precision, QuantSettings, Storage
+from blockdraft.data.domains import Domain
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
-from blockdraft.data.shards import Manifest, Sample, Samples
+from blockdraft.data.shards import Sample, Samples
 from blockdraft.draft.config import DraftConfig, derive_config, spare_token
+from blockdraft.draft.network import Draft
 from blockdraft.eval.acceptance import loops
+from blockdraft.eval.benchmarking import all_answers
 from blockdraft.eval.replay import replayed_length
 from blockdraft.files import read_json, write_json
 from blockdraft.formats.dflash import save_draft
 from blockdraft.formats.export import export_draft
 from blockdraft.formats.reading import load_draft
-from blockdraft.inference.pair import for_decoding
+from blockdraft.inference.models import for_decoding
 from blockdraft.quant.emulation import Emulation
 from blockdraft.quant.linear import QuantConfig
+from blockdraft.run.folder import RunFolder
 from blockdraft.target.loading import load_target, load_tokenizer, trains_in_bf16
-from blockdraft.train.backends import Backend
-from blockdraft.train.initialization import initialize
-from blockdraft.train.launch import Launch
 from blockdraft.train.precision import QuantPlan
+from blockdraft.train.state import Recipe, Setup, TrainState
 from blockdraft.train.student import Student
-from blockdraft.train.trainer import CPU_RECIPE, Trainer
+from blockdraft.train.trainer import Execution, Trainer
 
 CURVE_STEPS = 10  # averaged into one point
 
@@ -67,30 +69,36 @@ VARIANTS = {
 }
 
 
-def plan_for(variant: Variant, student: Student) -> QuantPlan:
+def plan_for(variant: Variant, config: DraftConfig, device: torch.device) -> QuantPlan:
+    with torch.device("meta"):
+        shapes = Draft(config)
     settings = QuantSettings(emulate=variant.precision != "fp32")
-    plan = QuantPlan.of(student.draft, variant.precision, settings, student.target.device)
+    configs = QuantPlan.of(shapes, variant.precision, settings, device).configs
+    if variant.fc:
+        configs["fc"] = variant.fc
     off: dict[str, Any] = dict.fromkeys(variant.off, False)
-    configs = (plan.configs | ({"fc": variant.fc} if variant.fc else {})).items()
-    return QuantPlan({n: replace(t, emulation=replace(t.emulation, **off)) for n, t in configs})
+    for name, each in configs.items():
+        configs[name] = replace(each, emulation=replace(each.emulation, **off))
+    return QuantPlan(configs)
 
 
 def train(
     variant: Variant, config: DraftConfig, features: Features, samples: Samples, steps: int
 ) -> tuple[Student, dict[str, Any]]:
-    target, recipe = features.target, replace(CPU_RECIPE, seed=variant.seed)
-    torch.manual_seed(variant.seed)
-    in_bf16 = trains_in_bf16(variant.precision, target)
-    student = Student(config, target, recipe.loss_vocabulary, in_bf16)
-    plan = plan_for(variant, student)
-    plan.apply(student.draft)
-    initialize(student, samples, features)
-    backend = Backend(student, Accelerator(cpu=target.device.type == "cpu"), Launch())
-    trainer = Trainer(backend, features, recipe, 4, variant.finish)
+    recipe = replace(Recipe.default(on_gpu=False), seed=variant.seed)
+    plan = plan_for(variant, config, features.target.device)
+    execution = Execution(
+        in_bf16=trains_in_bf16(variant.precision, features.target),
+        quantization=plan,
+        unquantized_finish=variant.finish,
+    )
+    state = TrainState(Setup(config, recipe), goal=Goal(steps))
+    trainer = Trainer(state, features, samples, execution)
+    student = trainer.student
     data = Mixture([samples])
-    figures = [trainer.step(data, step, steps) for step in range(steps)]
-    losses = torch.tensor([each["loss"] or torch.nan for each in figures]).split(CURVE_STEPS)
-    health = [item for each in figures for item in each.get("health", {}).items()]
+    metrics = [trainer.step(data) for _ in range(steps)]
+    losses = torch.tensor([each.loss or torch.nan for each in metrics]).split(CURVE_STEPS)
+    health = [item for each in metrics for item in each.health.items()]
     return student, {
         "quantized_share": round(plan.share(student.draft), 3),
         "most_saturated": max((v for key, v in health if key.endswith("saturated")), default=0),
@@ -129,25 +137,25 @@ def main() -> None:
     parser.add_argument("--held-out", type=Path, nargs="+", required=True, help="others, to replay")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--json", type=Path, default=Path(__file__).with_suffix(".json"))
+    parser.add_argument("--json", type=Path, required=True, help="the results")
     parser.add_argument("--figure", type=Path, help="draw the loss curves here")
     options = parser.parse_args()
 
-    origin = Manifest.agreed(options.data / "data").origin
-    target, samples = load_target(origin.target.name, "fp32"), Samples([options.data / "data"])
+    domain = Domain.open(options.data)
+    origin = domain.manifest.origin
+    target = load_target(origin.target.name, "fp32")
+    samples = domain.samples()
     mask = spare_token(load_tokenizer(origin.target.name), target.shape.vocab_size)
     config = derive_config(target.shape, DraftSettings(), mask, on_gpu=False)
-    caches = [run / "features" for run in (options.data, *options.held_out)]
+    caches = [RunFolder(run).features for run in (options.data, *options.held_out)]
     features = Features(target, config.target_layer_ids, caches, FeatureSettings("cache"))
-    folders = [run / "data" for run in options.held_out]
-    answers = [
-        sample
-        for sample in (*Samples(folders), *Samples(folders, held_out=True))
-        if len(sample.ids) > sample.start + 1 and not loops(sample.ids[sample.start :].tolist())
-    ]
+    answers = [sample for run in options.held_out for sample in all_answers(run)]
+    answers = [each for each in answers if len(each.answer) > 1 and not loops(each.answer)]
     setup = {"steps": options.steps, "samples": len(samples), "replayed_answers": len(answers)}
     stored = read_json(options.json) if options.json.exists() else {}
-    results = stored["results"] if stored.get("setup") == setup else {}
+    if options.json.exists() and stored.get("setup") != setup:
+        raise SystemExit(f"{options.json} is from another setup. Choose another --json.")
+    results = stored.get("results", {})
 
     for name in [name for name in options.only if name not in results]:
         student, result = train(VARIANTS[name], config, features, samples, options.steps)
@@ -156,9 +164,10 @@ def main() -> None:
             save_draft(student.folded(dict(student.named_parameters())), origin, folder)
             result["accepted_guesses"] = accepted_guesses(folder, features, answers)
             for storage in VARIANTS[name].exports:
-                size, _, quantized = export_draft(str(folder), storage, Path(scratch, storage))
+                exported = export_draft(str(folder), storage, Path(scratch, storage))
+                quantized = exported.quantized
                 sizes = {key: getattr(quantized, key) for key in ("layers", "packed", "in_bf16")}
-                sizes["file"] = size
+                sizes["file"] = exported.size
                 guesses = accepted_guesses(Path(scratch, storage), features, answers)
                 result[f"{storage}_export"] = {"accepted_guesses": guesses, **sizes}
         results[name] = result

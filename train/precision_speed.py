@@ -11,16 +11,16 @@ from functools import partial
 from statistics import median
 
 import torch
-from throughput import QWEN3_8B, TINY, WARM_STEPS, random_target, random_trainer, seconds
+from throughput import GPU_RECIPE, WARM_STEPS, random_trainer
 from torch import Tensor
 
 from blockdraft.config import LOW_PRECISIONS, Precision, QuantSettings
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
+from blockdraft.eval.benchmarking import QWEN3_8B, TINY, random_target, seconds
 from blockdraft.target.adapter import Target
 from blockdraft.target.loading import default_device
 from blockdraft.target.trace import Trace
-from blockdraft.train.trainer import GPU_RECIPE
 
 
 def step_seconds(
@@ -28,7 +28,8 @@ def step_seconds(
 ) -> dict[str, float]:
     recipe = replace(GPU_RECIPE, global_batch=2, anchors=4) if options.tiny else GPU_RECIPE
     trainer, samples = random_trainer(target, recipe, options.length, 4, precision, settings)
-    live, waits = trainer.features.get, list[float]()
+    live = trainer.features.get
+    waits: list[float] = []
 
     def timed(wanted: Sequence[tuple[Sample, Tensor]]) -> list[Trace]:
         traces: list[Trace] = []
@@ -36,14 +37,20 @@ def step_seconds(
         return traces
 
     trainer.features.get = timed  # type: ignore[method-assign]
-    draft, whole = [], []
-    for step in range(WARM_STEPS + options.steps):
+    draft = []
+    whole = []
+    for _ in range(WARM_STEPS + options.steps):
         waits.clear()
-        whole.append(seconds(partial(trainer.step, samples, step, None)))
+        whole.append(seconds(partial(trainer.step, samples)))
         draft.append(whole[-1] - sum(waits))
-    if trainer.step(samples, len(whole), None)["loss"] is None:
+    loss = trainer.step(samples).loss
+    if loss is None:
         raise SystemExit(f"A step in {precision} was not finite, so the timing is void.")
-    return {"draft_step": median(draft[WARM_STEPS:]), "whole_step": median(whole[WARM_STEPS:])}
+    return {
+        "draft_step": median(draft[WARM_STEPS:]),
+        "whole_step": median(whole[WARM_STEPS:]),
+        "loss": loss,
+    }
 
 
 def main() -> None:
@@ -52,7 +59,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--kernels", choices=["transformer-engine", "torchao"])
     parser.add_argument("--tiny", action="store_true", help="only check that this script runs")
-    options, device = parser.parse_args(), default_device()
+    options = parser.parse_args()
+    device = default_device()
     if device.type != "cuda" and not options.tiny:
         print("Skipped: this benchmark needs a GPU.")
         return
@@ -61,11 +69,15 @@ def main() -> None:
     settings = QuantSettings(emulate=options.tiny, kernels=options.kernels)
     base = step_seconds(target, "auto", QuantSettings(), options)
     name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
-    results: dict[str, object] = {"device": name, "bf16_seconds": base}
+    results: dict[str, object] = {"device": name, "bf16": base}
     for precision in LOW_PRECISIONS:
         try:
             found = step_seconds(target, precision, settings, options)
-            results[precision] = {f"{key}_speedup": base[key] / found[key] for key in base}
+            results[precision] = {
+                "draft_step_speedup": base["draft_step"] / found["draft_step"],
+                "whole_step_speedup": base["whole_step"] / found["whole_step"],
+                "loss": found["loss"],
+            }
         except InputError as error:
             results[precision] = {"skipped": str(error)}
     print(json.dumps(results, indent=2))

@@ -17,16 +17,17 @@ from typing import Any
 from baseline import Baseline
 
 from blockdraft.config import DraftSettings, FeatureSettings
+from blockdraft.data.domains import Domain
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
-from blockdraft.data.shards import Manifest, Samples
 from blockdraft.draft.config import DraftConfig, derive_config, spare_token
 from blockdraft.draft.network import Draft
+from blockdraft.eval.benchmarking import all_answers, machine
 from blockdraft.eval.replay import replayed_length
 from blockdraft.files import read_json, write_json
 from blockdraft.formats.reading import load_draft
+from blockdraft.run.folder import RunFolder
 from blockdraft.target.loading import load_target, load_tokenizer
-from blockdraft.train import checkpoint
 
 SNAPSHOTS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # of the baseline's time
 
@@ -39,20 +40,22 @@ class Course:
     features: Features
 
     def validate(self, draft: Draft) -> float:
-        answers = Samples([self.run / "data"], held_out=True)
+        answers = Domain.open(self.run).samples(held_out=True)
         return round(replayed_length(draft, self.features, answers), 3)
 
     def report(self, draft: Draft) -> dict[str, float]:
         lengths = {}
         for run in self.reported:
-            answers = (*Samples([run / "data"]), *Samples([run / "data"], held_out=True))
+            answers = all_answers(run)
             lengths[run.name] = round(replayed_length(draft, self.features, answers), 3)
         return lengths
 
     def baseline(self, rate: float, minutes: float, is_final: bool) -> list[dict[str, Any]]:
         """The clock stops while a snapshot is measured."""
-        data = Mixture([Samples([self.run / "data"])])
-        trainee, seconds, points = Baseline(self.config, self.features, data, rate), 0.0, []
+        data = Mixture([Domain.open(self.run).samples()])
+        trainee = Baseline(self.config, self.features, data, rate)
+        seconds = 0.0
+        points = []
         for share in SNAPSHOTS if is_final else (1,):
             while seconds < 60 * minutes * share:
                 begun = time.monotonic()
@@ -72,10 +75,10 @@ class Course:
             command = [sys.executable, "-m", "blockdraft", "train", *map(str, flags)]
             subprocess.run(command, check=True)
             whole = round(time.monotonic() - begun, 1)
-            found = checkpoint.latest(Path(out, "checkpoints"))
+            found = RunFolder(Path(out)).last_checkpoint()
             assert found is not None
             draft = load_draft(f"{out}/draft").to(self.features.target.device).float()
-            point = {"seconds": round(found[1].seconds, 1), "command_seconds": whole}
+            point = {"seconds": round(found.state.seconds, 1), "command_seconds": whole}
             point |= {"steps": steps, "seed": seed, "validation": self.validate(draft)}
             return point | self.report(draft)
 
@@ -108,18 +111,22 @@ def main() -> None:
     add("--figure", type=Path, help="draw the curves here")
     options = parser.parse_args()
 
-    manifest = Manifest.agreed(options.data / "data")
+    manifest = Domain.open(options.data).manifest
     name = manifest.origin.target.name
     target = load_target(name, "fp32")
     mask = spare_token(load_tokenizer(name), target.shape.vocab_size)
     config = derive_config(target.shape, DraftSettings(), mask, on_gpu=False)
-    caches = [run / "features" for run in (options.data, *options.report)]
+    caches = [RunFolder(run).features for run in (options.data, *options.report)]
     features = Features(target, config.target_layer_ids, caches, FeatureSettings("cache"))
     course = Course(options.data, options.report, config, features)
     setup = {"target": name, **manifest.counts, "regeneration_seconds": round(manifest.seconds)}
-    setup |= {"minutes": options.minutes, "trial_minutes": options.trial_minutes}
+    setup |= {
+        "minutes": options.minutes,
+        "trial_minutes": options.trial_minutes,
+        "machine": machine(),
+    }
     results = read_json(options.json) if options.json.exists() else {}
-    if results and results["setup"] != setup:
+    if results and results.get("setup") != setup:
         raise SystemExit(f"{options.json} is from another setup. Choose another --json.")
     results = results or {"setup": setup, "trials": [], "baseline": [], "ours": []}
 

@@ -8,21 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from throughput import matmul_flops, seconds, useful_flops
+from throughput import matmul_flops, useful_flops
 
 from blockdraft.config import DraftSettings, FeatureSettings
-from blockdraft.data.batches import draw_step
+from blockdraft.data.domains import Domain
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
-from blockdraft.data.shards import Manifest, Samples
 from blockdraft.draft.config import derive_config
+from blockdraft.eval.benchmarking import machine, seconds
+from blockdraft.run.folder import RunFolder
 from blockdraft.target.loading import load_target, trains_in_bf16
-from blockdraft.train.backends import Backend
-from blockdraft.train.initialization import initialize
-from blockdraft.train.launch import Launch
-from blockdraft.train.student import Student
-from blockdraft.train.trainer import CPU_RECIPE, Trainer
+from blockdraft.train.state import Recipe, Setup, TrainState
+from blockdraft.train.trainer import Execution, Trainer
 
 KINDS = {
     "matmul": ("aten::mm", "aten::addmm", "aten::bmm"),
@@ -47,17 +44,20 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
 
-    target = load_target(Manifest.agreed(options.data / "data").origin.target.name, "auto")
-    config, recipe = derive_config(target.shape, DraftSettings(), 0, on_gpu=False), CPU_RECIPE
-    caches, samples = [options.data / "features"], Samples([options.data / "data"])
+    domain = Domain.open(options.data)
+    target = load_target(domain.manifest.origin.target.name, "auto")
+    config = derive_config(target.shape, DraftSettings(), 0, on_gpu=False)
+    caches = [RunFolder.of_domain(domain).features]
     features = Features(target, config.target_layer_ids, caches, FeatureSettings("cache"))
-    student = Student(config, target, recipe.loss_vocabulary, trains_in_bf16("auto", target))
-    initialize(student, samples, features)
-    trainer = Trainer(Backend(student, Accelerator(cpu=True), Launch()), features, recipe, 4)
-    data, steps = Mixture([samples]), range(2, 2 + options.steps)
-    trainer.step(data, 0, None)
+    state = TrainState(Setup(config, Recipe.default(on_gpu=False)))
+    execution = Execution(in_bf16=trains_in_bf16("auto", target))
+    trainer = Trainer(state, features, domain.samples(), execution)
+    student = trainer.student
+    data = Mixture([domain.samples()])
+    trainer.step(data)
     with torch.profiler.profile() as profile:
-        trainer.step(data, 1, None)
+        trainer.step(data)
+    steps = range(state.step, state.step + options.steps)
     operators: dict[str, float] = defaultdict(float)
     for event in profile.key_averages():
         operators[kind_of(event.key)] += event.self_cpu_time_total
@@ -79,14 +79,21 @@ def main() -> None:
         ("Muon", trainer.optimizers[0], "step"),
     ):
         setattr(owner, method, clocked(name, getattr(owner, method)))
-    spent = seconds(lambda: [trainer.step(data, step, None) for step in steps])
+    spent = seconds(lambda: [trainer.step(data) for _ in steps])
     phases["the rest"] = spent - sum(phases.values())
-    drawn = (draw_step(data, 0, step, recipe.global_batch, recipe.anchors) for step in steps)
-    useful = sum(useful_flops(student, 0, item) for items in drawn for item in items) / spent
+    drawn = [item for step in steps for item in trainer.draw(data, step)]
+    useful = sum(useful_flops(student, 0, item) for item in drawn) / spent
     peak = matmul_flops(target, 2048)
-    results = {"step_seconds": spent / options.steps, "useful_gflops": useful / 1e9}
-    results |= {"matmul_gflops": peak / 1e9, "share_of_matmul": useful / peak}
-    print(json.dumps(results | {"phases": shares(phases), "operators": shares(operators)}))
+    results = {
+        "machine": machine(),
+        "step_seconds": spent / options.steps,
+        "useful_gflops": useful / 1e9,
+        "matmul_gflops": peak / 1e9,
+        "share_of_matmul": useful / peak,
+        "phases": shares(phases),
+        "operators": shares(operators),
+    }
+    print(json.dumps(results, indent=2))
 
 
 if __name__ == "__main__":

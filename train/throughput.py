@@ -7,48 +7,30 @@ The same run also times a large bf16 matmul, as the most that this device really
 import argparse
 import json
 import tempfile
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from accelerate import Accelerator
-from transformers import AutoModelForCausalLM, Qwen3Config
 
 from blockdraft.config import DraftSettings, FeatureSettings, Precision, QuantSettings
-from blockdraft.data.batches import Anchored, draw_step
+from blockdraft.data.batches import Anchored
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample
 from blockdraft.draft.config import derive_config
+from blockdraft.draft.network import Draft
+from blockdraft.eval.benchmarking import QWEN3_4B, TINY, random_target, seconds
 from blockdraft.target.adapter import Target
-from blockdraft.target.loading import default_device, pick_dtype, trains_in_bf16
-from blockdraft.train.backends import Backend
-from blockdraft.train.initialization import initialize
-from blockdraft.train.launch import Launch
+from blockdraft.target.loading import default_device, trains_in_bf16
 from blockdraft.train.precision import QuantPlan
+from blockdraft.train.state import Recipe, Setup, TrainState
 from blockdraft.train.student import Student
-from blockdraft.train.tracking import peak_memory_gb
-from blockdraft.train.trainer import GPU_RECIPE, Recipe, Trainer
+from blockdraft.train.tracking import StepMetrics, peak_memory_gb
+from blockdraft.train.trainer import Execution, Trainer
 
-QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
-QWEN3_4B |= {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 151_936}
-QWEN3_8B = QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288}
-TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4}
-TINY |= {"num_attention_heads": 8, "head_dim": 16, "vocab_size": 256}
 PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12}  # dense bf16
+GPU_RECIPE = Recipe.default(on_gpu=True)
 WARM_STEPS = 2
-
-
-def seconds(work: Callable[[], object]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
-    begun = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - begun
 
 
 def matmul_flops(target: Target, size: int) -> float:
@@ -58,10 +40,14 @@ def matmul_flops(target: Target, size: int) -> float:
 
 def useful_flops(student: Student, layer_weights: int, item: Anchored) -> float:
     """With `layer_weights` 0, the target's features come from a cache."""
-    config, shape = student.draft.config, student.target.shape
-    hidden, layers, width = config.hidden_size, len(config.windows), config.heads * config.head_dim
+    config = student.draft.config
+    shape = student.target.shape
+    hidden = config.hidden_size
+    layers = len(config.windows)
+    width = config.heads * config.head_dim
     rows, trained = item.slots(config.guesses)
-    length, context = int(rows.max()) + 1, int(item.anchors[-1])
+    length = int(rows.max()) + 1
+    context = int(item.anchors[-1])
     slots = len(item.anchors) * config.block_size
     seen = config.block_size * int((item.anchors + config.block_size).sum())  # query-key pairs
     target = 2 * length * layer_weights + 2 * length**2 * width * shape.layers
@@ -78,16 +64,6 @@ def useful_flops(student: Student, layer_weights: int, item: Anchored) -> float:
     )
 
 
-def random_target(sizes: dict[str, int]) -> tuple[Target, int]:
-    """Also the count of weights in its layers."""
-    torch.manual_seed(0)
-    with (device := default_device()):
-        config = Qwen3Config(num_key_value_heads=8, tie_word_embeddings=True, **sizes)
-        model = AutoModelForCausalLM.from_config(config, dtype=pick_dtype("auto", device))
-    layer_weights = model.num_parameters(exclude_embeddings=True)
-    return Target(model, "random"), layer_weights
-
-
 def random_trainer(
     target: Target,
     recipe: Recipe,
@@ -96,18 +72,18 @@ def random_trainer(
     precision: Precision = "auto",
     settings: QuantSettings | None = None,
 ) -> tuple[Trainer, Mixture]:
+    config = derive_config(target.shape, DraftSettings(), 0, on_gpu=True)
+    with torch.device("meta"):
+        shapes = Draft(config)
+    quantization = QuantPlan.of(shapes, precision, settings or QuantSettings(), target.device)
+    execution = Execution(micro_batch, trains_in_bf16(precision, target), quantization=quantization)
     torch.manual_seed(0)
-    shape = derive_config(target.shape, DraftSettings(), 0, on_gpu=True)
-    student = Student(shape, target, recipe.loss_vocabulary, trains_in_bf16(precision, target))
-    plan = QuantPlan.of(student.draft, precision, settings or QuantSettings(), target.device)
-    plan.apply(student.draft)
-    ids = torch.randint(shape.vocab_size, (recipe.global_batch, length))
+    ids = torch.randint(config.vocab_size, (recipe.global_batch, length))
     samples = [Sample(each, length // 2) for each in ids]
     unused = Path(tempfile.gettempdir(), "no-cache")
-    features = Features(target, shape.target_layer_ids, [unused], FeatureSettings("live"))
-    initialize(student, samples, features)
-    backend = Backend(student, Accelerator(cpu=target.device.type == "cpu"), Launch())
-    return Trainer(backend, features, recipe, micro_batch), Mixture([samples])
+    features = Features(target, config.target_layer_ids, [unused], FeatureSettings("live"))
+    trainer = Trainer(TrainState(Setup(config, recipe)), features, samples, execution)
+    return trainer, Mixture([samples])
 
 
 def main() -> None:
@@ -116,7 +92,8 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, default=4)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--tiny", action="store_true", help="only check that this script runs")
-    options, device = parser.parse_args(), default_device()
+    options = parser.parse_args()
+    device = default_device()
     if device.type != "cuda" and not options.tiny:
         print("Skipped: this benchmark needs a GPU.")
         return
@@ -126,19 +103,21 @@ def main() -> None:
     trainer, samples = random_trainer(target, recipe, options.length, options.micro_batch)
     student = trainer.student
 
-    for step in range(WARM_STEPS):
-        trainer.step(samples, step, None)
-    steps, figures = range(WARM_STEPS, WARM_STEPS + options.steps), list[dict[str, Any]]()
-    spent = seconds(lambda: figures.extend(trainer.step(samples, step, None) for step in steps))
-    if any(each["loss"] is None for each in figures):
+    for _ in range(WARM_STEPS):
+        trainer.step(samples)
+    steps = range(WARM_STEPS, WARM_STEPS + options.steps)
+    metrics: list[StepMetrics] = []
+    spent = seconds(lambda: metrics.extend(trainer.step(samples) for _ in steps))
+    if any(each.loss is None for each in metrics):
         raise SystemExit("A step was not finite, so the timing is void.")
-    drawn = (draw_step(samples, recipe.seed, s, recipe.global_batch, recipe.anchors) for s in steps)
+    drawn = (trainer.draw(samples, step) for step in steps)
     flops = sum(useful_flops(student, layer_weights, i) for items in drawn for i in items) / spent
     name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
     peak = next((value for key, value in PEAK_FLOPS.items() if key in name), None)
     results = {
         "device": name,
-        "tokens_per_second": sum(each["tokens"] for each in figures) / spent,
+        "tokens": sum(each.tokens for each in metrics),
+        "tokens_per_second": sum(each.tokens for each in metrics) / spent,
         "peak_memory_gb": peak_memory_gb(device),
         "useful_tflops": flops / 1e12,
         "share_of_peak": peak and flops / peak,

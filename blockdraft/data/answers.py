@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from blockdraft import ranks
-from blockdraft.config import Sampling
 from blockdraft.data.encoding import Encoder
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
-from blockdraft.inference.loop import Decoder, pass_seconds
-from blockdraft.inference.rules import rule_for
+from blockdraft.inference.costs import plain_pass_seconds
+from blockdraft.inference.engine import Engine
+from blockdraft.inference.sequence import Sequence
 from blockdraft.target.trace import Trace
 
 Report = Callable[[float], None]  # hears how many answers' worth of work is done
@@ -33,14 +33,14 @@ class Answerer(Protocol):
 class TargetAnswerer:
     encoder: Encoder
     features: Features
-    sampling: Sampling
     batch_size: int
 
     def cost(self, tokens: float) -> tuple[float, float]:
         if not self.encoder.max_new_tokens and not self.features.cached:
             return 0.0, 0.0
         target = self.features.target
-        alone, batched = pass_seconds(target, 1), pass_seconds(target, self.batch_size)
+        alone = plain_pass_seconds(target, 1)
+        batched = plain_pass_seconds(target, self.batch_size)
         each = alone + tokens * ATTENTION_COST * batched / self.batch_size
         return self.encoder.max_new_tokens * alone, each / ranks.count()
 
@@ -57,21 +57,32 @@ class TargetAnswerer:
             return samples
 
     def _regenerate(self, samples: list[Sample], report: Report) -> list[Sample]:
+        features = self.features
+        taps = features.taps if features.cached and features.room else ()
+        engine = Engine(features.target, max_batch_size=self.batch_size, trace_taps=taps)
         # Rows of like length waste less attention on padding.
         order = sorted(range(len(samples)), key=lambda index: samples[index].start)
-        requests = [self.encoder.request(samples[index]) for index in order]
-        features, rule, samples = self.features, rule_for(self.sampling), list(samples)
-        record, work = features.taps if features.cached and features.room else (), 0.0
-        for answer in Decoder(features.target, rule, record=record).updates(
-            requests, self.batch_size
-        ):
-            prompt = len(answer.request.prompt)
-            tokens = 1 + prompt * (len(answer.tokens) == 1) + answer.room * answer.ended
-            work += tokens / (prompt + answer.request.max_new_tokens)
+        indices = {engine.submit(self.encoder.request(samples[index])): index for index in order}
+
+        answered = list(samples)
+        work = 0.0
+        for sequence in engine.run():
+            work += share_of_last_step(sequence)
             report(work)
-            if answer.done:
-                index = order[answer.index]
-                samples[index] = self.encoder.answered(samples[index], answer.tokens)
-                if record and features.has_room(samples[index]):
-                    features.put(samples[index], Trace.join(answer.traces))
-        return samples
+            if sequence.finished:
+                index = indices.pop(sequence)  # which also frees its traces
+                answered[index] = self.encoder.answered(samples[index], sequence.tokens)
+                if taps and features.has_room(answered[index]):
+                    features.put(answered[index], Trace.join(sequence.traces))
+        return answered
+
+
+def share_of_last_step(sequence: Sequence) -> float:
+    """Of the work for a whole answer that runs to its limit."""
+    prompt = len(sequence.request.prompt)
+    work = 1
+    if len(sequence.tokens) == 1:
+        work += prompt
+    if sequence.finished:
+        work += sequence.remaining_tokens  # counted in the total, and no longer needed
+    return work / (prompt + sequence.request.max_new_tokens)

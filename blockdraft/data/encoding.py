@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from blockdraft.config import Sampling
 from blockdraft.data.shards import Sample
 from blockdraft.files import digest
-from blockdraft.inference.loop import Request
+from blockdraft.inference.sequence import Request
 from blockdraft.sources.example import Example
 from blockdraft.target.chat import CHARACTERS_PER_TOKEN, Chat, Refused, TooLong
 
@@ -32,7 +33,8 @@ def encode_logged(
     sample = encode_prompt(example, chat, max_length)
     if example.answer is None:
         return sample
-    own, most = example.conversation, CHARACTERS_PER_TOKEN * max_length
+    own = example.conversation
+    most = CHARACTERS_PER_TOKEN * max_length  # a longer answer is cut before it is tokenized
     logged = {k: v[:most] if isinstance(v, str) else v for k, v in example.answer.items()}
     answer = chat.for_request(own.variables).answer_ids(
         example.history, own.tools, logged, stop_ids
@@ -51,7 +53,7 @@ class Encoder:
     stop_ids: frozenset[int]
     max_length: int
     max_new_tokens: int  # 0 keeps logged answers
-    seed: int
+    sampling: Sampling
 
     def encode(self, example: Example, held_out: bool = False) -> Sample:
         if self.max_new_tokens:
@@ -60,14 +62,15 @@ class Encoder:
             sample = encode_logged(example, self.chat, self.max_length, self.stop_ids)
         return replace(sample, held_out=held_out)
 
-    def room(self, sample: Sample) -> int:
+    def answer_limit(self, sample: Sample) -> int:
         """The most tokens that a new answer may have."""
         return min(self.max_new_tokens, self.max_length - sample.start)
 
     def request(self, sample: Sample) -> Request:
         """Its seed follows from the prompt, so an answer is the same on any rank, in any batch."""
         prompt = sample.prompt
-        return Request(prompt, self.room(sample), int(digest(self.seed, prompt)[:15], 16))
+        seed = int(digest(self.sampling.seed or 0, prompt)[:15], 16)
+        return Request(prompt, self.answer_limit(sample), replace(self.sampling, seed=seed))
 
     def answered(self, sample: Sample, tokens: list[int]) -> Sample:
         ids = torch.tensor(sample.prompt + tokens)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from blockdraft import ranks
@@ -14,7 +14,7 @@ from blockdraft.config import FeatureSettings
 from blockdraft.console import note
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
-from blockdraft.files import atomic, digest
+from blockdraft.files import atomic, digest, tensor_checksum
 from blockdraft.target.adapter import Target
 from blockdraft.target.trace import TOP_TOKENS, Trace, traces
 
@@ -36,7 +36,10 @@ class Features:
         folders: Sequence[Path],
         settings: FeatureSettings,
     ) -> None:
-        self.target, self.taps, self.folders, self.settings = target, taps, folders, settings
+        self.target = target
+        self.taps = taps
+        self.folders = folders
+        self.settings = settings
         on_cpu = target.device.type == "cpu"
         self.cached = settings.features == "cache" or (settings.features == "auto" and on_cpu)
         self.used = sum(path.stat().st_size for path in folders[0].glob("*.safetensors"))
@@ -72,10 +75,16 @@ class Features:
         """Store the features of all tokens but the last, and the rows that predict the answer."""
         path = self.folders[0] / self._name(sample)
         is_new = not path.exists()  # a round that was killed may have written and counted it
+        tensors = {
+            "features": whole.features.cpu(),
+            "top_ids": whole.top_ids.cpu(),
+            "top_logits": whole.top_logits.cpu(),
+        }
+        metadata = {"format_version": str(VERSION), "checksum": tensor_checksum(tensors)}
         with atomic(path) as scratch:
-            tensors = {name: tensor.cpu() for name, tensor in whole._asdict().items()}
-            save_file(tensors, scratch, metadata={"format_version": str(VERSION)})
-        self.room = max(1, self.room - is_new * path.stat().st_size)
+            save_file(tensors, scratch, metadata)
+        if is_new:
+            self.room = max(1, self.room - path.stat().st_size)
         return path
 
     def fill(self, sample: Sample) -> Path | None:
@@ -94,14 +103,30 @@ class Features:
         return [self._read(s, rows, path) if path else next(live) for s, rows, path in found]
 
     def _read(self, sample: Sample, rows: Tensor, path: Path) -> Trace:
-        try:
-            whole = Trace(**load_file(path))
-        except SafetensorError as error:
-            raise InputError(f"{path} is damaged. Delete it, and it is made again.") from error
+        whole = read_trace(path)
+        if whole is None:
+            raise InputError(f"{path} is damaged. Delete it, and it is made again.")
         kept = rows - (sample.start - 1)
-        parts = whole.features[: rows[-1] + 1], whole.top_ids[kept], whole.top_logits[kept]
-        return Trace(*(part.to(self.target.device) for part in parts))
+        device = self.target.device
+        return Trace(
+            whole.features[: rows[-1] + 1].to(device),
+            whole.top_ids[kept].to(device),
+            whole.top_logits[kept].to(device),
+        )
 
     def _name(self, sample: Sample) -> str:
         maker = VERSION, self.target.identity.digest, str(self.target.dtype), self.taps
         return f"{digest(maker, sample.ids.tolist(), sample.start)}.safetensors"
+
+
+def read_trace(path: Path) -> Trace | None:
+    """None if the file is damaged. The format allows one without a checksum."""
+    try:
+        with safe_open(path, "pt") as file:
+            checksum = (file.metadata() or {}).get("checksum")
+            tensors = {key: file.get_tensor(key) for key in ("features", "top_ids", "top_logits")}
+    except SafetensorError:
+        return None
+    if checksum is not None and checksum != tensor_checksum(tensors):
+        return None
+    return Trace(tensors["features"], tensors["top_ids"], tensors["top_logits"])

@@ -22,6 +22,7 @@ class Mixture:
         self.domains = domains
         shares = np.array(weights) / max(weights)
         self.quotas = np.ceil(PERIOD * shares / shares.sum()).astype(int).clip(min=1).tolist()
+        # Each turn has its time within a period, its domain, and its number in that domain.
         self.turns = sorted(
             ((turn + 0.5) / quota, domain, turn)
             for domain, quota in enumerate(self.quotas)

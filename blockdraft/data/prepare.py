@@ -7,7 +7,7 @@ A time budget only settles their count.
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -20,6 +20,7 @@ from blockdraft.data.answers import Answerer, Report
 from blockdraft.data.encoding import Encoder
 from blockdraft.data.shards import MANIFEST, Manifest, Sample, write_shard
 from blockdraft.errors import InputError
+from blockdraft.files import file_checksum
 from blockdraft.sources.example import Example, Skips
 from blockdraft.sources.split import Split
 from blockdraft.target.chat import Refused
@@ -50,7 +51,7 @@ class Examples:
 class Written:
     """What one rank did in a round."""
 
-    shards: list[str] = field(default_factory=list)
+    checksums: dict[str, str] = field(default_factory=dict)  # of its shard, if it wrote one
     counts: Counter[str] = field(default_factory=Counter)
     skipped: list[tuple[str, str]] = field(default_factory=list)  # each a place and a reason
 
@@ -68,40 +69,47 @@ class Preparation:
     def done(self) -> int:
         return self.manifest.counts.get("prompts", 0)
 
-    def run(self, max_prompts: int | None, budget: Budget) -> None:
-        manifest, round_size = self.manifest, BATCHES_PER_SHARD * self.batch_size * ranks.count()
-        if max_prompts is not None:
-            manifest.prompts = max_prompts
-        elif budget.minutes is None:
-            manifest.prompts = manifest.prompts or self.examples.size
-        elif budget.exceeds(manifest.minutes):
-            manifest.prompts, manifest.minutes = None, budget.minutes
-        budget, skips = budget.less(manifest.seconds), Skips(Counter(manifest.skipped))
-        first, begun, tokens = self.done, time.monotonic(), ranks.on_main(self._typical_tokens)
-        fixed, each = self.answerer.cost(tokens) if manifest.prompts is None else (0.0, 0.0)
-        expected = int(tokens * self._to_go(budget.left() - fixed, each))
-        ranks.on_main(partial(self.answerer.check_room, expected))
+    def run(self, budget: Budget) -> None:
+        manifest = self.manifest
+        if manifest.goal.count is None and budget.minutes is None:
+            self._settle(self.examples.size)
+        budget = budget.less(manifest.seconds)
+        round_size = BATCHES_PER_SHARD * self.batch_size * ranks.count()
+        skips = Skips(Counter(manifest.skipped))
+        first = self.done
+        begun = time.monotonic()
+
+        tokens = ranks.on_main(self._typical_tokens)
+        round_seconds = prompt_seconds = 0.0
+        if manifest.goal.count is None:
+            round_seconds, prompt_seconds = self.answerer.cost(tokens)
+        expected_prompts = self._to_go(budget.left() - round_seconds, prompt_seconds)
+        ranks.on_main(partial(self.answerer.check_room, int(tokens * expected_prompts)))
 
         with progress("Preparing") as show:
 
             def report(answers: float) -> None:
-                spent, made = time.monotonic() - begun, self.done - first + answers * ranks.count()
-                share = spent / (spent + max(budget.left(), 1))
-                if manifest.prompts is not None:
-                    share = made / max(1, min(manifest.prompts, self.examples.size) - first)
+                made = self.done - first + answers * ranks.count()
+                share = budget.share_after(time.monotonic() - begun)
+                if manifest.goal.count is not None:
+                    share = made / max(1, min(manifest.goal.count, self.examples.size) - first)
                 show(share, f"about {first + made:.0f} answers")
 
             while True:
-                if self.done >= round_size:
-                    each = manifest.seconds / self.done
-                to_go = ranks.on_main(partial(self._to_go, budget.left() - fixed, each))
-                size = to_go if to_go <= 1.5 * round_size else round_size  # no tiny last round
-                if manifest.prompts is None and size == to_go:
-                    manifest.prompts = self.done + to_go
-                if not to_go:
+                if self.done >= round_size:  # a whole round tells more than the estimate
+                    prompt_seconds = manifest.seconds / self.done
+                seconds = budget.left() - round_seconds
+                to_go = ranks.on_main(partial(self._to_go, seconds, prompt_seconds))
+                is_last = to_go <= 1.5 * round_size  # so that no tiny round follows
+                if is_last and manifest.goal.count is None:
+                    self._settle(self.done + to_go)
+                if to_go == 0:
                     break
-                self._add_round(size, skips, report)
+                self._add_round(to_go if is_last else round_size, skips, report)
         ranks.on_main(partial(self._finish, skips))
+
+    def _settle(self, prompts: int) -> None:
+        self.manifest.goal = replace(self.manifest.goal, count=prompts)
 
     def _finish(self, skips: Skips) -> None:
         if not self.manifest.counts.get("training_tokens"):
@@ -117,41 +125,47 @@ class Preparation:
         for example, _ in self.examples.take(0, PREVIEW):
             with suppress(Refused):
                 sample = self.encoder.encode(example)
-                lengths.append(len(sample.ids) + self.encoder.room(sample))
+                lengths.append(len(sample.ids) + self.encoder.answer_limit(sample))
         return fmean(lengths or [self.encoder.max_length])
 
     def _to_go(self, seconds: float, seconds_each: float) -> int:
         """Prompts still to prepare: up to the settled count, or as many as there is time for."""
         left = self.examples.size - self.manifest.cursor
-        if self.manifest.prompts is not None:
-            return max(0, min(left, self.manifest.prompts - self.done))
+        if self.manifest.goal.count is not None:
+            return max(0, min(left, self.manifest.goal.count - self.done))
         fitting = int(seconds / seconds_each) if seconds_each else left
         return min(left, max(0, fitting, FEWEST_PROMPTS - self.done))
 
     def _add_round(self, size: int, skips: Skips, report: Report) -> None:
-        manifest, begun = self.manifest, time.monotonic()
-        examples, counts = self.examples.deal(manifest.cursor, size), Counter(manifest.counts)
+        manifest = self.manifest
+        begun = time.monotonic()
+        examples = self.examples.deal(manifest.cursor, size)
+        counts = Counter(manifest.counts)
         for written in ranks.on_each(partial(self._write_shard, examples, report)):
-            manifest.shards += written.shards
+            manifest.shards += written.checksums
+            manifest.checksums |= written.checksums
             counts.update(written.counts)
             for where, reason in written.skipped:
                 skips.add(where, reason)
         manifest.cursor += size
-        manifest.counts, manifest.skipped = dict(counts), dict(skips.counts)
+        manifest.counts = dict(counts)
+        manifest.skipped = dict(skips.counts)
         manifest.seconds += time.monotonic() - begun
         ranks.on_main(partial(manifest.save, self.folder))
 
     def _write_shard(self, examples: list[tuple[Example, bool]], report: Report) -> Written:
-        written, samples = Written(), []
+        written = Written()
+        samples = []
         for example, held_out in examples:
             try:
                 samples.append(self.encoder.encode(example, held_out))
             except Refused as error:
                 written.skipped.append((example.conversation.where, str(error)))
         if samples := self.answerer.complete(samples, report):
-            written.shards.append(f"shard-{self.manifest.cursor:09d}-{ranks.rank()}.arrow")
+            path = self.folder / f"shard-{self.manifest.cursor:09d}-{ranks.rank()}.arrow"
+            write_shard(path, samples)
+            written.checksums[path.name] = file_checksum(path)
             written.counts.update(tally(samples))
-            write_shard(self.folder / written.shards[0], samples)
         return written
 
 

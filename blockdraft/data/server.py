@@ -235,7 +235,7 @@ class ServerAnswerer:
     def _answered(self, sample: Sample, response: Any) -> Sample:
         try:
             tokens = self._tokens(response["choices"][0])
-            tokens = tokens[: self.encoder.room(sample)]
+            tokens = tokens[: self.encoder.answer_limit(sample)]
             is_usable = bool(tokens) and all(map(self._is_token, tokens))
         except (LookupError, TypeError, AttributeError):
             is_usable = False

@@ -2,23 +2,25 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from blockdraft import ranks
+from blockdraft.budget import Goal
 from blockdraft.errors import InputError, first_line
-from blockdraft.files import atomic, check_version, read_json, write_json
+from blockdraft.files import atomic, check_version, file_checksum, read_json, write_json
 from blockdraft.formats.dflash import Origin
 
 VERSION = 1
 MANIFEST = "manifest.json"
+LARGEST_VOCABULARY = 2**22
 SCHEMA = pa.schema(
     {
         "input_ids": pa.list_(pa.int32()),
@@ -55,36 +57,75 @@ class Manifest:
     origin: Origin
     settings: dict[str, Any]  # may not change when the work continues
     shards: list[str] = field(default_factory=list)
+    checksums: dict[str, str] = field(default_factory=dict)  # by shard; the format allows none
     cursor: int = 0  # examples used or skipped
     counts: dict[str, int] = field(default_factory=dict)
     skipped: dict[str, int] = field(default_factory=dict)  # by reason
-    prompts: int | None = None  # the count to reach, once it is settled
-    minutes: float | None = None  # the budget that settled it
+    goal: Goal = field(default_factory=Goal)  # in prompts
     seconds: float = 0.0
 
     def save(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"format_version": VERSION, **asdict(self)})
-
-    @classmethod
-    def agreed(cls, folder: Path) -> "Manifest":
-        """As the main rank sees it. A network file system may show the others an older one."""
-        return ranks.on_main(lambda: cls.load(folder))
-
-    @classmethod
-    def agreed_if_any(cls, folder: Path) -> "Manifest | None":
-        return ranks.on_main(lambda: cls.load(folder) if (folder / MANIFEST).exists() else None)
+        stored = {
+            "format_version": VERSION,
+            "origin": self.origin.to_json(),
+            "settings": self.settings,
+            "shards": self.shards,
+            "cursor": self.cursor,
+            "counts": self.counts,
+            "skipped": self.skipped,
+            "prompts": self.goal.count,
+            "minutes": self.goal.minutes,
+            "seconds": self.seconds,
+        }
+        if self.checksums:
+            stored["checksums"] = self.checksums
+        write_json(folder / MANIFEST, stored)
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
-        if not path.is_file():
-            raise InputError(f"{folder} holds no prepared data. Run `blockdraft prepare` first.")
         stored = read_json(path)
-        check_version(stored.pop("format_version", None), VERSION, path)
+        check_version(stored.get("format_version"), VERSION, path)
         try:
-            return cls(**{**stored, "origin": Origin.from_json(stored["origin"])})
-        except (KeyError, TypeError) as error:
+            return cls(
+                origin=Origin.from_json(stored["origin"]),
+                settings=dict(stored["settings"]),
+                shards=list(stored["shards"]),
+                checksums=dict(stored.get("checksums", {})),
+                cursor=stored["cursor"],
+                counts=dict(stored["counts"]),
+                skipped=dict(stored["skipped"]),
+                goal=Goal(stored["prompts"], stored["minutes"]),
+                seconds=stored["seconds"],
+            )
+        except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged at {first_line(error)}. Restore it.") from error
+
+    def check_shards(self, folder: Path) -> None:
+        """Refuse a shard that is missing or has changed."""
+        for name in self.shards:
+            path = folder / name
+            table = read_shard(path)
+            if name in self.checksums:
+                is_sound = file_checksum(path) == self.checksums[name]
+            else:
+                is_sound = is_plausible(table)
+            if not is_sound:
+                raise InputError(f"{path} is damaged. Restore it, or prepare into another --out.")
+
+
+def is_plausible(table: pa.Table) -> bool:
+    """What can be told of a shard without a checksum."""
+    try:
+        table.validate(full=True)
+    except pa.ArrowException:
+        return False
+    if table.schema != SCHEMA:
+        return False
+    ids = pc.min_max(pc.list_flatten(table["input_ids"])).as_py()
+    lengths = pc.list_value_length(table["input_ids"])
+    has_masks = lengths.equals(pc.list_value_length(table["loss_mask"]))
+    return has_masks and 0 <= ids["min"] <= ids["max"] < LARGEST_VOCABULARY
 
 
 def write_shard(path: Path, samples: Sequence[Sample]) -> None:
@@ -109,10 +150,9 @@ def read_shard(path: Path) -> pa.Table:
 
 
 class Samples(Sequence[Sample]):
-    """The training side or the held-out side of some data folders, memory-mapped."""
+    """The training side or the held-out side of some shards, memory-mapped."""
 
-    def __init__(self, folders: Sequence[Path], held_out: bool = False) -> None:
-        paths = [folder / name for folder in folders for name in Manifest.agreed(folder).shards]
+    def __init__(self, paths: Sequence[Path], held_out: bool = False) -> None:
         self.tables = [read_shard(path) for path in paths]
         self.rows = [np.flatnonzero(t["held_out"].to_numpy() == held_out) for t in self.tables]
         self.offsets = list(accumulate(map(len, self.rows), initial=0))
@@ -126,14 +166,16 @@ class Samples(Sequence[Sample]):
             np.diff(table["input_ids"].chunk(0).offsets)[rows]
             for table, rows in zip(self.tables, self.rows, strict=True)
         ]
-        return [self[int(index)] for index in np.concatenate(lengths).argsort()[::-1][:count]]
+        order = np.concatenate(lengths).argsort()[::-1]
+        return [self[int(index)] for index in order[:count]]
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Sample:  # type: ignore[override]
         shard = bisect_right(self.offsets, index) - 1
-        table, row = self.tables[shard], self.rows[shard][index - self.offsets[shard]]
+        table = self.tables[shard]
+        row = self.rows[shard][index - self.offsets[shard]]
         ids = torch.from_numpy(table["input_ids"][row].values.to_numpy().astype(np.int64))
         start = table["loss_mask"][row].values.false_count
         return Sample(ids, start, self.held_out, table["cut"][row].as_py())

@@ -14,13 +14,15 @@ from blockdraft.console import progress
 from blockdraft.data.server import Server, sampling_fields
 from blockdraft.errors import InputError
 from blockdraft.eval.acceptance import ratio
+from blockdraft.eval.results import ServedRound
 
 COUNTER_PREFIXES = ("vllm:spec_", "llamacpp:spec_", "sglang:spec_")
 LARGEST_COUNT = 2**64
 POSITION_DIGITS = 3  # each position up to the highest gets an entry in the results
 # vLLM and llama.cpp count these three, and SGLang the last.
-DRAFTS, KEPT = "spec_decode_num_drafts", "spec_decode_num_accepted_tokens"
-KEPT_AT = "spec_decode_num_accepted_tokens_per_pos"
+DRAFTS = "spec_decode_num_drafts"
+ACCEPTED = "spec_decode_num_accepted_tokens"
+ACCEPTED_AT = "spec_decode_num_accepted_tokens_per_pos"
 VERIFICATIONS = "spec_verify_calls"
 
 Counters = Counter[tuple[str, int]]  # by name and position
@@ -28,7 +30,7 @@ Counters = Counter[tuple[str, int]]  # by name and position
 
 class Round(NamedTuple):
     replies: list[Any]
-    figures: dict[str, Any]
+    figures: ServedRound
 
 
 def speculation_samples(page: str) -> Iterator[MetricSample]:
@@ -61,17 +63,6 @@ def read_counters(server: Server) -> Counters:
     return found
 
 
-def counted_acceptance(counted: Counters, tokens_after_prefill: int) -> dict[str, Any]:
-    passes = counted[DRAFTS, 0] or counted[VERIFICATIONS, 0]
-    produced = passes + counted[KEPT, 0] if counted[DRAFTS, 0] else tokens_after_prefill
-    slots = 1 + max((position for name, position in counted if name == KEPT_AT), default=-1)
-    return {
-        "target_passes": passes or None,
-        "acceptance_length": ratio(produced, passes),
-        "acceptance_by_position": [ratio(counted[KEPT_AT, k], passes) for k in range(slots)],
-    }
-
-
 def request_bodies(
     model: str, prompts: Sequence[dict[str, Any]], sampling: Sampling, tokens: int
 ) -> list[dict[str, Any]]:
@@ -91,13 +82,17 @@ def uncached(bodies: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def served_round(server: Server, bodies: Sequence[dict[str, Any]], concurrency: int) -> Round:
-    server.complete(uncached(bodies[:1])[0] | {"max_tokens": min(3, bodies[0]["max_tokens"])})
-    before, begun, replies = read_counters(server), time.perf_counter(), []
+    (warm_up,) = uncached(bodies[:1])
+    server.complete(warm_up | {"max_tokens": min(3, warm_up["max_tokens"])})
+    before = read_counters(server)
+    begun = time.perf_counter()
+    replies = []
     with progress(f"Asking {concurrency} at once") as show:
         for reply in server.complete_all(uncached(bodies), concurrency):
             replies.append(reply)
             show(len(replies) / len(bodies), f"{len(replies)} prompts")
-    seconds, counted = time.perf_counter() - begun, read_counters(server)
+    seconds = time.perf_counter() - begun
+    counted = read_counters(server)
     counted.subtract(before)
     try:
         tokens = sum(int(reply["usage"]["completion_tokens"]) for reply in replies)
@@ -105,6 +100,22 @@ def served_round(server: Server, bodies: Sequence[dict[str, Any]], concurrency: 
         raise InputError(
             f"{server.url} does not count its tokens under `usage`. Check --server."
         ) from error
-    figures = {"concurrency": concurrency, "prompts": len(replies), "tokens": tokens}
-    accepted = counted_acceptance(counted, tokens - len(replies))
-    return Round(replies, figures | accepted | {"tokens_per_second": tokens / seconds})
+
+    if counted[DRAFTS, 0]:
+        passes = counted[DRAFTS, 0]
+        produced = passes + counted[ACCEPTED, 0]
+    else:
+        passes = counted[VERIFICATIONS, 0]
+        produced = tokens - len(replies)  # each prefill gave one
+    positions = [position for name, position in counted if name == ACCEPTED_AT]
+    guesses = range(1 + max(positions, default=-1))
+    figures: ServedRound = {
+        "concurrency": concurrency,
+        "prompts": len(replies),
+        "tokens": tokens,
+        "target_passes": passes or None,
+        "acceptance_length": ratio(produced, passes),
+        "acceptance_by_position": [ratio(counted[ACCEPTED_AT, k], passes) for k in guesses],
+        "tokens_per_second": tokens / seconds,
+    }
+    return Round(replies, figures)

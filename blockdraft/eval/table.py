@@ -1,6 +1,7 @@
 """The results of eval and check on standard output."""
 
 import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich import box
@@ -9,7 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from blockdraft.console import printable
+from blockdraft.eval.results import CheckResults, Difference
 from blockdraft.eval.weak import weak_domains
+
+Row = Mapping[str, Any]  # any of the results' types that holds figures
 
 USUAL_AGREEMENT = 0.95
 COLUMNS = {
@@ -25,12 +29,12 @@ def cell(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
 
 
-def with_margin(row: dict[str, Any], key: str, style: str) -> str:
+def with_margin(row: Row, key: str, style: str) -> str:
     bounds = row.get(f"{key}_interval")
     return cell(row.get(key), style) + (f" ({bounds[0]:.2f}-{bounds[1]:.2f})" if bounds else "")
 
 
-def difference(found: dict[str, Any]) -> str:
+def difference(found: Difference) -> str:
     cause = "a near tie that rounding decides" if found["near_tie"] else "which is no near tie"
     return (
         f"prompt {found['prompt']} differs from plain decoding at token {found['position']}, "
@@ -38,49 +42,62 @@ def difference(found: dict[str, Any]) -> str:
     )
 
 
-def print_table(domains: dict[str, dict[str, Any]]) -> None:
-    table, below = Table("domain", box=box.SIMPLE_HEAD, show_edge=False), []
+def print_table(domains: Mapping[str, Row]) -> None:
+    table = Table("domain", box=box.SIMPLE_HEAD, show_edge=False)
     for title, _ in COLUMNS.values():
         table.add_column(title, justify="right")
+    remarks = []
     for name, domain in domains.items():
-        rows = {name: domain}
-        if domain.get("looping_answers"):
-            rows["  without loops"] = domain["without_loops"]
-        if tuned := domain.get("tuned"):
-            rows["  tree and copying"] = tuned
-        if batched := domain.get("batched"):
-            rows[f"  {batched['batch_size']} at once"] = batched
-        if "rounds" in domain:
-            rows = {f"{name}, {each['concurrency']} at once": each for each in domain["rounds"]}
-        for label, row in rows.items():
+        for label, row in rows_of(name, domain).items():
             cells = (with_margin(row, key, style) for key, (_, style) in COLUMNS.items())
             table.add_row(Text(printable(label)), *cells)
-        shares = " ".join(cell(share, ".2f") for share in domain["acceptance_by_position"])
-        below += [f"{name}: acceptance by position {shares}"] if shares else []
-        for row in (domain, tuned or {}):
-            below += [f"{name}: {difference(found)}" for found in row.get("differences", [])]
-        if (share := domain.get("target_agreement", 1)) < USUAL_AGREEMENT:
-            below.append(
-                f"{name}: only {share:.0%} of the logged tokens are the target's first choice, so "
-                "they were sampled, or come from another model or chat template"
-            )
-    below += [f"Weak on {name}: {reason}." for name, reason in weak_domains(domains).items()]
+        remarks += [f"{name}: {remark}" for remark in remarks_on(domain)]
+    remarks += [f"Weak on {name}: {reason}." for name, reason in weak_domains(domains).items()]
     Console(width=None if sys.stdout.isatty() else 200).print(table)
-    print(printable("\n".join(below)))
+    print(printable("\n".join(remarks)))
 
 
-def print_checks(results: dict[str, Any]) -> None:
-    for name, check in results["checks"].items():
+def rows_of(name: str, domain: Row) -> dict[str, Row]:
+    if "rounds" in domain:
+        return {f"{name}, {each['concurrency']} at once": each for each in domain["rounds"]}
+    rows = {name: domain}
+    if domain.get("looping_answers"):
+        rows["  without loops"] = domain["without_loops"]
+    if tuned := domain.get("tuned"):
+        rows["  tree and lookup"] = tuned
+    if batched := domain.get("batched"):
+        rows[f"  {batched['batch_size']} at once"] = batched
+    return rows
+
+
+def remarks_on(domain: Row) -> Iterator[str]:
+    if shares := domain["acceptance_by_position"]:
+        yield "acceptance by position " + " ".join(cell(share, ".2f") for share in shares)
+    for row in (domain, domain.get("tuned", {})):
+        yield from map(difference, row.get("differences", []))
+    agreement = domain.get("target_agreement", 1)
+    if agreement < USUAL_AGREEMENT:
+        yield (
+            f"only {agreement:.0%} of the logged tokens are the target's first choice, so "
+            "they were sampled, or come from another model or chat template"
+        )
+
+
+def print_checks(results: CheckResults) -> None:
+    checks: Mapping[str, Row] = results["checks"]
+    for name, check in checks.items():
         verdict = "pass" if check["passed"] else "FAIL"
+        differences = check.get("differences", [])
         if name == "distribution":
             detail = f"p = {check['p_value']:.2g} over {check['tokens']:,} sampled tokens"
         else:
-            ties = sum(each["near_tie"] for each in check["differences"])
             detail = f"{check['equal']} of {check['answers']} answers equal plain decoding"
-            detail += f", and {ties} part at a near tie" if ties else ""
+        if ties := sum(each["near_tie"] for each in differences):
+            detail += f", and {ties} part at a near tie"
         print(f"{verdict}  {name.replace('_', ' ')}: {detail}")
-        for found in check.get("differences", []):
+        for found in differences:
             print(f"        {difference(found)}")
     for name, sides in results["python"].items():
-        draft, plain = ("{parse} of {with_code}".format(**sides[way]) for way in ("draft", "plain"))
+        draft = "{parse} of {with_code}".format(**sides["draft"])
+        plain = "{parse} of {with_code}".format(**sides["plain"])
         print(f"      {name} answers whose Python parses: {draft} with the draft, {plain} without")

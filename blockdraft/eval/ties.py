@@ -1,15 +1,14 @@
 """Where an answer leaves plain decoding, and whether rounding explains it."""
 
 from collections.abc import Iterator
-from itertools import takewhile
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from blockdraft.config import Sampling
-from blockdraft.inference.loop import Answer
+from blockdraft.eval.results import Difference
 from blockdraft.inference.sampling import Stream, draw, noise_keys, penalized, warp
+from blockdraft.inference.sequence import Sequence
 from blockdraft.target.adapter import Target
 
 NUDGES = 16  # random ones, for a token at the edge of top-p
@@ -17,7 +16,8 @@ NUDGES = 16  # random ones, for a token at the edge of top-p
 
 def rounding(dtype: torch.dtype) -> float:
     """How far a logit may move with the order of sums, as a share of the largest."""
-    return torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 128)
+    steps = 1 if dtype.itemsize == 2 else 128  # sums in 16 bits are accumulated in 32
+    return torch.finfo(dtype).eps * steps
 
 
 @torch.no_grad()
@@ -37,28 +37,43 @@ def logits_along(
 
 
 def first_difference(
-    target: Target, sampling: Sampling, ours: Answer, plain: Answer
-) -> dict[str, Any] | None:
-    """It is a near tie if either token can win when the logits move within their rounding."""
+    target: Target, number: int, ours: Sequence, plain: Sequence
+) -> Difference | None:
+    """For the prompt with this number."""
     if ours.tokens == plain.tokens:
         return None
-    request, pairs = plain.request, zip(ours.tokens, plain.tokens, strict=False)
-    position = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-    rivals = ours.tokens[position : position + 1] + plain.tokens[position : position + 1]
-    (logits,) = logits_along(target, sampling, request.prompt + plain.tokens[:position], rivals[:1])
+    shared = min(len(ours.tokens), len(plain.tokens))
+    position = next((n for n in range(shared) if ours.tokens[n] != plain.tokens[n]), shared)
+    rivals = [each.tokens[position] for each in (ours, plain) if position < len(each.tokens)]
+    request = plain.request
+    context = request.prompt + plain.tokens[:position]
+    (logits,) = logits_along(target, request.sampling, context, rivals[:1])
     best, second = logits.topk(2).values.tolist()
-    found = {"position": position, "logit_gap": best - second, "near_tie": False}
-    if len(rivals) < 2:  # one answer stopped early
-        return found
 
+    near_tie = False
+    if len(rivals) == 2:  # otherwise one answer stopped early
+        winners = possible_winners(logits, rivals, request.sampling, len(context), target.dtype)
+        near_tie = set(rivals) <= winners
+    return {
+        "prompt": number,
+        "position": position,
+        "logit_gap": best - second,
+        "near_tie": near_tie,
+    }
+
+
+def possible_winners(
+    logits: Tensor, rivals: list[int], sampling: Sampling, position: int, dtype: torch.dtype
+) -> set[int]:
+    """The tokens that are chosen when the logits move within their rounding."""
     generator = torch.Generator().manual_seed(0)
     nudges = (2 * torch.rand(NUDGES, len(logits), generator=generator) - 1).to(logits.device)
+    # The first two each favour one rival as far as rounding can.
     nudges[:2] = -1
     nudges[[0, 1], rivals] = 1
-    moved = logits + nudges * rounding(target.dtype) * logits.abs().max()
-    winners = moved.argmax(dim=-1)
-    if sampling.temperature:
-        place = nudges.new_tensor([[len(request.prompt) + position]], dtype=torch.long)
-        keys = noise_keys(place.new_tensor([request.seed % 2**63]), place)[0]
-        winners = draw(warp(moved, sampling), keys.expand(NUDGES), Stream.TARGET)
-    return found | {"near_tie": set(rivals) <= set(winners.tolist())}
+    moved = logits + nudges * rounding(dtype) * logits.abs().max()
+    if sampling.temperature == 0:
+        return set(moved.argmax(dim=-1).tolist())
+    seeds = torch.tensor([sampling.seed or 0], device=logits.device)
+    (keys,) = noise_keys(seeds, torch.tensor([[position]], device=logits.device))
+    return set(draw(warp(moved, sampling), keys.expand(NUDGES), Stream.TARGET).tolist())

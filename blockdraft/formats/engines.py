@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from blockdraft.config import Format, Sampling
+from blockdraft.config import ExportFormat, Sampling
 from blockdraft.draft.config import DraftConfig
 from blockdraft.formats.gguf_file import ROPE_KEYS
 
@@ -28,7 +28,7 @@ class Pairing:
 @dataclass(frozen=True)
 class ServingEngine:
     title: str
-    format: Format  # of `export`
+    format: ExportFormat  # of `export`
     takes: tuple[str, ...]  # formats that it loads, with "draft" for a run's own
     closed_families: tuple[str, ...]  # targets that it reads no features from
     own_objections: Callable[[DraftConfig], Iterator[str]]

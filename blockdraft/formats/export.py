@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from safetensors.torch import save_file
 from torch import Tensor
 
-from blockdraft.config import Format, Storage
+from blockdraft.config import ExportFormat, Storage
 from blockdraft.draft.config import DraftConfig, check_shapes
 from blockdraft.draft.network import Draft
 from blockdraft.draft.roles import Role
@@ -89,7 +89,7 @@ def foreign_files(folder: Path) -> list[Path]:
     return foreign
 
 
-def check_free(out: Path, source: str, format: Format) -> None:
+def check_free(out: Path, source: str, format: ExportFormat) -> None:
     """Refuse an `out` where the export would replace anything but an earlier export."""
     if format == "gguf":
         check_writable(out, "--out")
@@ -133,7 +133,9 @@ def load_finite(source: str) -> Draft:
     return draft
 
 
-def export_draft(source: str, format: Format, out: Path, target: str | None = None) -> Exported:
+def export_draft(
+    source: str, format: ExportFormat, out: Path, target: str | None = None
+) -> Exported:
     check_free(out, source, format)
     config, origin = read_config(source)
     card = Card.read(source)
@@ -171,12 +173,12 @@ def export_draft(source: str, format: Format, out: Path, target: str | None = No
     return Exported(file.stat().st_size, shell_line(command))
 
 
-def engine_for(format: Format) -> ServingEngine:
+def engine_for(format: ExportFormat) -> ServingEngine:
     """vLLM serves the formats that are not an engine's own."""
     return next((engine for engine in ENGINES.values() if engine.format == format), VLLM)
 
 
-def format_objection(format: Format, engine: ServingEngine, pairing: Pairing) -> str | None:
+def format_objection(format: ExportFormat, engine: ServingEngine, pairing: Pairing) -> str | None:
     if format != "speculators":
         return engine.objection(pairing)
     if engine.embedding_scale(pairing) != 1:
@@ -206,7 +208,7 @@ def write_quantized(
 
 
 def write_folder(
-    out: Path, draft: Draft, origin: Origin | None, card: Card, format: Format
+    out: Path, draft: Draft, origin: Origin | None, card: Card, format: ExportFormat
 ) -> Path:
     pairing = card.pairing(draft.config)
     scale = engine_for(format).embedding_scale(pairing)
@@ -232,7 +234,7 @@ def write_files(
     stored_config: dict[str, Any],
     card: Card,
     config: DraftConfig,
-    format: Format,
+    format: ExportFormat,
 ) -> None:
     for name in (CONFIG, WEIGHTS, dflash.SHORTLIST, FACTS, PAGE):
         remove_scratch(out, name)

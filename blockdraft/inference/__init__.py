@@ -1,1 +1,1 @@
-"""Sampling, verification rules and the decoding loop."""
+"""Lossless speculative decoding. Start with `engine.py`, then `runner.py`."""

@@ -1,92 +1,180 @@
-"""How much to speculate at each step, down to not at all."""
+"""Planners decide what a step verifies: a chain, a tree of fixed size, or the fastest tree."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Callable
 from itertools import accumulate, zip_longest
 from math import log
-from typing import NamedTuple
+from typing import Protocol
 
-from blockdraft.inference.copying import History
-from blockdraft.inference.costs import Costs
-from blockdraft.inference.lattice import Lattice
-from blockdraft.inference.odds import WITH_DRAFT, WITHOUT_DRAFT, Odds
-from blockdraft.inference.proposer import Shortlist
-from blockdraft.inference.tree import Sources, Tree, grow
+from blockdraft.config import Sampling
+from blockdraft.inference.costs import MAX_WIDTH, CostTable
+from blockdraft.inference.sequence import Sequence
+from blockdraft.inference.tree import Tree, TreeBuilder
 
-SMOOTHING = 0.05
-PROBE_EVERY = 16  # steps, while the draft does not pay
-WEIGH_EVERY = 4  # drafted steps
+SMOOTHING = 0.05  # for each step
+PROBE_EVERY = 16  # steps between tries of a draft that does not pay
+COMPARE_EVERY = 4  # steps between comparisons with planning without a draft that pays
 
 
-class Start(NamedTuple):
-    """What a row's next tree grows from."""
-
-    anchor: int  # its token
-    room: int
-    lattice: Lattice | None
-    history: History | None
-    may_branch: bool = True
-
-
-class Plan(NamedTuple):
-    trees: list[Tree]
-    width: int
-
-
-@dataclass
-class Planner:
-    """It learns as it goes, so one planner should serve many requests."""
-
-    shortlist: Shortlist | None = None
-    # A fixed budget, the anchor included. Nothing is then timed or learned, so every run repeats.
-    nodes: int | None = None
-    copying: bool = True
-    costs: Costs | None = None
-    with_draft: Odds = field(default_factory=lambda: Odds(list(WITH_DRAFT)))
-    without_draft: Odds = field(default_factory=lambda: Odds(list(WITHOUT_DRAFT)))
-    advantage: float = 0.05  # the log of the speed with the draft over that without, smoothed
-    steps: int = 0
+class Planner(Protocol):
+    uses_lookup: bool
+    max_width: int  # of a tree that outgrows the draft's block
 
     @property
-    def drafting(self) -> bool:
-        """Whether the coming step should end with a draft pass."""
-        return self.nodes is not None or self.advantage > 0 or self.steps % PROBE_EVERY == 0
+    def wants_proposals(self) -> bool:
+        """Whether the coming pass of the target should be followed by one of the draft."""
 
-    def plan(self, starts: Sequence[Start], draws_chain: bool) -> Plan:
+    def plan(self, sequences: list[Sequence], may_branch: bool) -> tuple[list[Tree], int]:
+        """A tree for each sequence, and the width to pad them to."""
+
+    def learn(self, tree: Tree, emitted: list[int]) -> None:
+        """Hear what the target made of a planned tree."""
+
+
+def chain_of(sequence: Sequence) -> Tree:
+    """The draft's best path, or without a draft the anchor alone."""
+    if sequence.lattice is None:
+        return Tree(sequence.tokens[-1:])
+    return Tree.chain(sequence.tokens[-1], sequence.lattice, sequence.rule.draws_chain)
+
+
+def widest(trees: list[Tree]) -> int:
+    return max(len(tree.tokens) for tree in trees)
+
+
+class ChainPlanner:
+    """What serving engines do."""
+
+    uses_lookup = False
+    max_width = 0
+    wants_proposals = True
+
+    def plan(self, sequences: list[Sequence], may_branch: bool) -> tuple[list[Tree], int]:
+        trees = [chain_of(sequence) for sequence in sequences]
+        return trees, widest(trees)
+
+    def learn(self, tree: Tree, emitted: list[int]) -> None:
+        pass
+
+
+class FixedTreePlanner:
+    """Trees of `nodes` tokens, the anchor included. Nothing is timed or learned, so runs repeat."""
+
+    max_width = MAX_WIDTH
+    wants_proposals = True
+
+    def __init__(self, nodes: int, uses_lookup: bool = True) -> None:
+        self.nodes = nodes
+        self.uses_lookup = uses_lookup
+        self.builder = TreeBuilder()
+
+    def plan(self, sequences: list[Sequence], may_branch: bool) -> tuple[list[Tree], int]:
+        trees = []
+        for sequence in sequences:
+            start = chain_of(sequence) if sequence.rule.draws_chain else Tree(sequence.tokens[-1:])
+            tree = self.builder.grow(
+                start,
+                sequence.lattice,
+                sequence.lookup,
+                width=self.nodes,
+                max_depth=sequence.remaining_tokens - 1,
+                may_branch=may_branch,
+            )
+            trees.append(tree)
+        return trees, max(self.nodes, widest(trees))
+
+    def learn(self, tree: Tree, emitted: list[int]) -> None:
+        pass
+
+
+class AdaptivePlanner:
+    """At each step, the width with the most expected tokens a second, down to plain decoding.
+
+    It also switches off a draft that does not pay. It learns as it goes, so one planner should
+    serve many requests.
+    """
+
+    max_width = MAX_WIDTH
+
+    def __init__(
+        self, measure_costs: Callable[[Sampling], CostTable], uses_lookup: bool = True
+    ) -> None:
+        self.measure_costs = measure_costs
+        self.uses_lookup = uses_lookup
+        self.builder = TreeBuilder()
+        self.cost_tables: dict[tuple[bool, ...], CostTable] = {}
+        self.draft_gain = 0.05  # the log of the speed with the draft over that without, smoothed
+        self.steps = 0
+
+    @property
+    def wants_proposals(self) -> bool:
+        return self.draft_gain > 0 or self.steps % PROBE_EVERY == 0
+
+    def plan(self, sequences: list[Sequence], may_branch: bool) -> tuple[list[Tree], int]:
         self.steps += 1
-        if self.nodes is not None:
-            trees = [self._grow(start, self.nodes, 0, draws_chain) for start in starts]
-            return Plan(trees, max(self.nodes, *(len(tree.tokens) for tree in trees)))
-        plan, speed = self._fastest(starts)
-        is_due = self.advantage <= 0 or self.steps % WEIGH_EVERY == 0
-        if is_due and all(start.lattice for start in starts):
-            _, without = self._fastest([start._replace(lattice=None) for start in starts])
-            self.advantage += WEIGH_EVERY * SMOOTHING * (log(speed / without) - self.advantage)
-        return plan
+        # Under rejection sampling the tokens depend on the tree, which must then not depend on the
+        # clock or on other requests. Such a sequence gets the draft's chain.
+        trees = {each: chain_of(each) for each in sequences if each.rule.draws_chain}
+        width = 1
+        if free := [each for each in sequences if each not in trees]:
+            grown, width, speed = self._fastest(free, may_branch, use_draft=True)
+            trees.update(zip(free, grown, strict=True))
+            self._weigh_draft(free, may_branch, speed)
+        ordered = [trees[each] for each in sequences]
+        return ordered, max(width, widest(ordered))
 
-    def _fastest(self, starts: Sequence[Start]) -> tuple[Plan, float]:
-        """The width with the most expected tokens a second, and that speed."""
-        assert self.costs is not None
-        drafted, widths = any(start.lattice for start in starts), self.costs.widths
-        seconds, least = price_list(self.costs, len(starts), drafted)
-        trees = [self._grow(start, widths[-1], least, False) for start in starts]
-        gains = list(accumulate(map(sum, zip_longest(*(t.chances for t in trees), fillvalue=0))))
-        speeds = {width: gains[min(width, len(gains)) - 1] / seconds[width] for width in widths}
-        width = max(speeds, key=speeds.__getitem__)
-        return Plan([tree.cut(width) for tree in trees], width), speeds[width]
+    def learn(self, tree: Tree, emitted: list[int]) -> None:
+        if tree.estimates:
+            self.builder.learn(tree, emitted)
 
-    def _grow(self, start: Start, width: int, least_chance: float, draws_chain: bool) -> Tree:
-        tree = Tree([start.anchor])
-        if draws_chain and start.lattice:
-            tree = Tree.chain(start.anchor, start.lattice, is_drawn=True)
-        odds = self.with_draft, self.without_draft
-        sources = Sources(start.lattice, start.history, *odds, start.may_branch)
-        return grow(tree, sources, width, start.room - 1, least_chance)
+    def _weigh_draft(self, sequences: list[Sequence], may_branch: bool, speed: float) -> None:
+        is_due = self.draft_gain <= 0 or self.steps % COMPARE_EVERY == 0
+        if is_due and all(each.lattice for each in sequences):
+            _, _, speed_without = self._fastest(sequences, may_branch, use_draft=False)
+            gain = log(speed / speed_without)
+            self.draft_gain += COMPARE_EVERY * SMOOTHING * (gain - self.draft_gain)
+
+    def _fastest(
+        self, sequences: list[Sequence], may_branch: bool, use_draft: bool
+    ) -> tuple[list[Tree], int, float]:
+        """The trees and the width with the most expected tokens a second, and that speed."""
+        use_draft = use_draft and any(each.lattice for each in sequences)
+        seconds = self._costs(sequences).by_width(len(sequences), use_draft)
+        # A node must earn about the time that it adds to the pass.
+        cost_per_node = (seconds[16] / seconds[1] - 1) / 15
+        trees = [
+            self.builder.grow(
+                Tree(sequence.tokens[-1:]),
+                sequence.lattice if use_draft else None,
+                sequence.lookup,
+                width=max(seconds),
+                max_depth=sequence.remaining_tokens - 1,
+                min_probability=max(0.01, 0.5 * cost_per_node),
+                may_branch=may_branch,
+            )
+            for sequence in sequences
+        ]
+
+        # Nodes were added best first, so a tree's first nodes are the best tree of that width.
+        by_tree = ([estimate.probability for estimate in tree.estimates] for tree in trees)
+        expected_tokens = list(accumulate(map(sum, zip_longest(*by_tree, fillvalue=0))))
+
+        def speed(width: int) -> float:
+            return expected_tokens[min(width, len(expected_tokens)) - 1] / seconds[width]
+
+        best = max(seconds, key=speed)
+        for tree in trees:
+            tree.truncate(best)
+        return trees, best, speed(best)
+
+    def _costs(self, sequences: list[Sequence]) -> CostTable:
+        """For the costliest sampling in the batch. Each kind is measured when it first comes."""
+        sampling = max((each.request.sampling for each in sequences), key=sampling_work)
+        work = sampling_work(sampling)
+        if work not in self.cost_tables:
+            self.cost_tables[work] = self.measure_costs(sampling)
+        return self.cost_tables[work]
 
 
-@lru_cache(maxsize=64)
-def price_list(costs: Costs, rows: int, drafted: bool) -> tuple[dict[int, float], float]:
-    """The seconds of a step by its width, and the chance under which a node can hardly pay."""
-    seconds = {w: costs.step(rows * w) + drafted * costs.draft(rows) for w in costs.widths}
-    return seconds, max(0.01, 0.5 * (seconds[16] / seconds[1] - 1) / 15)
+def sampling_work(sampling: Sampling) -> tuple[bool, ...]:
+    """The parts of sampling that take time."""
+    return sampling.temperature > 0, sampling.top_p < 1, sampling.repetition_penalty != 1

@@ -1,72 +1,170 @@
-"""A draft at decoding time: one pass scores every slot's candidates after every predecessor."""
+"""Where guesses come from: a proposer on the device, and its proposal as the host reads it.
 
-from typing import NamedTuple
+A proposal holds a few candidates for each guess, with a score for each candidate after each
+candidate of the guess before. That is a lattice, from which the host picks a chain or a tree.
+"""
 
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from blockdraft.config import Sampling
 from blockdraft.draft.heads import head_scores
 from blockdraft.draft.network import Draft
-from blockdraft.target.adapter import Target, shape_logits
+from blockdraft.inference.sampling import warp
+from blockdraft.target.adapter import Target
 from blockdraft.target.cache import KVCache, Span
 from blockdraft.target.packed import packed_linear
 
-DFLASH_CANDIDATES = 64  # with no selector
-
-
-class Shortlist(NamedTuple):
-    """The output head for the tokens that a draft was trained on, a small part of the whole."""
-
-    ids: Tensor
-    head: nn.Module
-
-    @classmethod
-    def of(cls, draft: Draft, target: Target) -> "Shortlist | None":
-        if draft.shortlist is None or 2 * len(draft.shortlist) > draft.config.vocab_size:
-            return None
-        ids = torch.tensor(draft.shortlist, device=target.device)
-        return cls(ids, packed_linear(target.head_weight[ids]))
+HEADLESS_CANDIDATES = 64  # for each guess, where no head sets the count
+MIN_LOG_PROBABILITY = -5.0  # a less likely candidate earns no place in a tree
+NOT_A_CANDIDATE = -1  # as an index; it also selects the scores' last row
 
 
 class Proposal(NamedTuple):
-    candidates: Tensor  # [batch, slots, k]
-    # After each candidate of the slot before (in the first slot, the anchor), then after any other
-    # token. A draft with no selector has only that last row.
-    scores: Tensor  # [batch, slots, k + 1, k]
-    others: Tensor  # [batch, slots]: the log-sum-exp of all other tokens' logits
+    candidates: Tensor  # [batch, guesses, k]
+    # One row after each candidate of the guess before (for the first guess, after the anchor), and
+    # a last row after any other token. A draft with no head has only that last row.
+    scores: Tensor  # [batch, guesses, k + 1, k]
+    others: Tensor  # [batch, guesses]: the log-sum-exp of all other tokens' logits
 
 
-class Proposer:
-    def __init__(
-        self, draft: Draft, target: Target, cache: KVCache, shortlist: Shortlist | None = None
-    ) -> None:
-        self.draft, self.target, self.cache, self.shortlist = draft, target, cache, shortlist
+class Proposer(Protocol):
+    """It keeps what it knows of a sequence in `cache`, whose rows the model runner manages."""
 
-    def observe(self, features: Tensor, span: Span) -> None:
-        """Add a target pass to the context. A later pass overwrites its rejected tokens."""
+    taps: tuple[int, ...]  # the target's layers whose features it reads
+    guesses: int
+
+    def observe(self, features: Tensor, span: Span, cache: KVCache) -> None:
+        """Take in a pass of the target. A later pass overwrites its rejected tokens."""
+
+    def propose(
+        self, tokens: Tensor, anchors: Tensor, max_guesses: Tensor, span: Span, cache: KVCache
+    ) -> Proposal:
+        """From the anchors' ids and positions, and the guesses that can be used. [batch] each"""
+
+
+class DraftProposer:
+    """A block draft, which scores all guesses in one pass."""
+
+    def __init__(self, draft: Draft, target: Target, use_shortlist: bool = False) -> None:
+        """With `use_shortlist` it scores only the tokens that it trained on, if they are few."""
+        self.draft = draft
+        self.target = target
+        self.taps = draft.config.target_layer_ids
+        self.guesses = draft.config.guesses
+        self.shortlist: Tensor | None = None
+        self.output_projection: nn.Module = target.head
+        known = draft.shortlist if use_shortlist else None
+        if known is not None and 2 * len(known) <= draft.config.vocab_size:
+            self.shortlist = torch.tensor(known, device=target.device)
+            self.output_projection = packed_linear(target.head_weight[self.shortlist])
+
+    def observe(self, features: Tensor, span: Span, cache: KVCache) -> None:
         context = self.draft.context(features, span.positions)
         for layer, (keys, values) in enumerate(self.draft.keys_values(context)):
-            self.cache.write(layer, span, keys, values)
+            cache.write(layer, span, keys, values)
 
-    def states(self, tokens: Tensor, anchors: Tensor, span: Span, widths: Tensor) -> Tensor:
-        """The anchors' ids and positions, [batch] -> [batch, block - 1, hidden]"""
-        context = [self.cache.read(layer, span) for layer in range(len(self.draft.layers))]
+    def states(
+        self, tokens: Tensor, anchors: Tensor, max_guesses: Tensor, span: Span, cache: KVCache
+    ) -> Tensor:
+        """[batch, guesses, hidden]"""
+        context = [cache.read(layer, span) for layer in range(len(self.draft.layers))]
         table = self.target.embedding
-        return self.draft(table, tokens[:, None], anchors[:, None], context, widths - 1)[:, 0]
+        return self.draft(table, tokens[:, None], anchors[:, None], context, max_guesses)[:, 0]
 
-    def propose(self, tokens: Tensor, anchors: Tensor, span: Span, widths: Tensor) -> Proposal:
-        config, head = self.draft.config, self.draft.head
-        hidden = self.states(tokens, anchors, span, widths)
-        logits = (self.shortlist.head if self.shortlist else self.target.head)(hidden)
-        logits = shape_logits(logits, config.output_multiplier, config.softcap).float()
-        count = config.head.top_k if config.head else DFLASH_CANDIDATES
-        best, places = logits.topk(min(count, logits.shape[-1]))
-        others = logits.scatter_(-1, places, -torch.inf).logsumexp(dim=-1)
-        candidates = self.shortlist.ids[places] if self.shortlist else places
+    def propose(
+        self, tokens: Tensor, anchors: Tensor, max_guesses: Tensor, span: Span, cache: KVCache
+    ) -> Proposal:
+        draft = self.draft
+        hidden = self.states(tokens, anchors, max_guesses, span, cache)
+        logits = draft.scale_logits(self.output_projection(hidden)).float()
+        count = draft.config.head.top_k if draft.config.head else HEADLESS_CANDIDATES
+        best, indices = logits.topk(min(count, logits.shape[-1]))
+        others = logits.scatter_(-1, indices, -torch.inf).logsumexp(dim=-1)
+        candidates = indices if self.shortlist is None else self.shortlist[indices]
+
         scores = best[:, :, None]
-        if head is not None:
-            first = tokens[:, None, None].expand_as(candidates[:, :1])
-            pairs = head_scores(head, hidden, torch.cat([first, candidates[:, :-1]], 1), candidates)
-            scores = scores + pad(pairs, (0, 0, 0, 1))
+        if draft.head is not None:
+            anchor = tokens[:, None, None].expand_as(candidates[:, :1])
+            previous = torch.cat([anchor, candidates[:, :-1]], dim=1)
+            added = head_scores(draft.head, hidden, previous, candidates)
+            scores = scores + pad(added, (0, 0, 0, 1))
         return Proposal(candidates, scores, others)
+
+
+class Lattice:
+    """One row of a proposal, on the host. An index counts among one guess's candidates."""
+
+    def __init__(
+        self,
+        candidates: np.ndarray,
+        scores: np.ndarray,
+        others: np.ndarray,
+        noise: np.ndarray,
+        sampling: Sampling,
+    ) -> None:
+        """The shapes are a `Proposal`'s without the batch. `noise` is Gumbel's, [guesses, k]."""
+        self.candidates: list[list[int]] = candidates.tolist()
+        self.guesses = len(candidates)
+        self.scores = finite(scores)
+        self.others = finite(others)
+        self.noisy_scores = self.scores + sampling.temperature * noise[:, None]
+        self.sampling = sampling
+
+    def chain(self) -> list[int]:
+        """The index of each guess's best candidate under the noise, which makes it a draw."""
+        allowed = np.where(np.isfinite(self._filtered), self.noisy_scores, -np.inf)
+        indices = []
+        previous = 0
+        for scores in allowed:
+            previous = int(scores[self._row(previous)].argmax())
+            indices.append(previous)
+        return indices
+
+    def probabilities(self, chain: list[int]) -> np.ndarray:
+        """What a chain was drawn from. [guesses, k]"""
+        if self.sampling.temperature == 0:
+            return np.eye(self.scores.shape[-1])[chain]
+        rows = [self._row(index) for index in (0, *chain[:-1])]
+        return np.exp(log_softmax(self._filtered[range(self.guesses), rows]))
+
+    def likely_tokens(self, guess: int, previous: int) -> dict[int, float]:
+        """After the candidate with the index `previous`: tokens and their log-probabilities."""
+        values = self.log_probabilities[guess, self._row(previous), :-1].tolist()
+        pairs = zip(self.candidates[guess], values, strict=True)
+        return {token: value for token, value in pairs if value > MIN_LOG_PROBABILITY}
+
+    def index(self, guess: int, token: int) -> int:
+        candidates = self.candidates[guess] if guess < self.guesses else []
+        return candidates.index(token) if token in candidates else NOT_A_CANDIDATE
+
+    @cached_property
+    def log_probabilities(self) -> np.ndarray:
+        """With one more column, for all other tokens."""
+        others = np.broadcast_to(self.others[:, None, None], (*self.scores.shape[:2], 1))
+        return log_softmax(np.concatenate([self.noisy_scores, others], axis=-1))
+
+    @cached_property
+    def _filtered(self) -> np.ndarray:
+        """The scores as a chain draws from them. A tree can afford what the filters would drop."""
+        if self.sampling.temperature == 0:
+            return self.scores
+        return warp(torch.from_numpy(self.scores), self.sampling).numpy()
+
+    def _row(self, previous: int) -> int:
+        return previous if self.scores.shape[1] > 1 else NOT_A_CANDIDATE
+
+
+def finite(scores: np.ndarray) -> np.ndarray:
+    """A draft that overflows must cost only speed."""
+    return np.nan_to_num(scores.astype(np.float64), nan=0, posinf=1e4, neginf=-1e4)
+
+
+def log_softmax(scores: np.ndarray) -> np.ndarray:
+    shifted = scores - scores.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from typing import Any
 
@@ -16,8 +17,9 @@ from blockdraft.config import (
     Verify,
 )
 from blockdraft.errors import InputError
-from blockdraft.inference.loop import SPECULATIVE_BATCH, Request
-from blockdraft.inference.pair import Pair
+from blockdraft.inference.engine import SPECULATIVE_BATCH, Engine
+from blockdraft.inference.models import Models
+from blockdraft.inference.sequence import Request
 from blockdraft.inference.text import Stops
 from blockdraft.target.chat import Message, Refused
 
@@ -36,8 +38,9 @@ class Result:
 class Speculator:
     """Generates what the target would, in fewer passes. Make one with `from_pretrained`."""
 
-    def __init__(self, pair: Pair) -> None:
-        self._pair = pair
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._idle: dict[tuple[bool, int | None], Engine] = {}  # the last one, for its CUDA graphs
 
     @classmethod
     def from_pretrained(
@@ -51,10 +54,12 @@ class Speculator:
         generic: bool = False,
     ) -> "Speculator":
         """Load a draft and its target, each a folder or a hub name. No draft decodes plainly."""
-        draft, target = (None if name is None else fspath(name) for name in (draft, target))
-        return cls(
-            Pair.load(draft, target, precision, chat_template, template_kwargs, generic=generic)
+        draft_name = None if draft is None else fspath(draft)
+        target_name = None if target is None else fspath(target)
+        models = Models.load(
+            draft_name, target_name, precision, chat_template, template_kwargs, generic=generic
         )
+        return cls(models)
 
     def generate(
         self,
@@ -77,13 +82,22 @@ class Speculator:
         """Answer each prompt: a user message, a list of chat messages or a list of token ids."""
         if isinstance(prompts, str):
             raise InputError("prompts must be a list. Pass one message as [message].")
-        PrepareSettings(batch_size=batch_size)
-        filters = min_p, repetition_penalty, draft_temperature
-        sampling = Sampling(temperature, top_p, top_k, verify, None, *filters)
-        decoder = self._pair.decoder(sampling, Speculation(tree_nodes).tree_nodes, chain)
-        stops, requests = self._requests(prompts, max_new_tokens, seed, stop)
-        answers = decoder.answers(requests, batch_size)
-        return [Result(a.tokens, stops.text(a.tokens), a.produced) for a in answers]
+        PrepareSettings(batch_size=batch_size)  # settings check their own bounds
+        sampling = Sampling(
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            verify=verify,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            draft_temperature=draft_temperature,
+        )
+        uses_trees = self._uses_trees(sampling, tree_nodes, chain)
+        stops = self._stops(stop)
+        requests = self._requests(prompts, max_new_tokens, sampling, seed, stops)
+        with self._engine(uses_trees, tree_nodes, batch_size) as engine:
+            sequences = engine.generate(requests)
+        return [Result(each.tokens, stops.text(each.tokens), each.produced) for each in sequences]
 
     def stream(
         self,
@@ -97,20 +111,45 @@ class Speculator:
         **sampling: Any,
     ) -> Iterator[str]:
         """One answer's text, piece by piece. Sampling takes the keywords of `generate`."""
-        nodes = Speculation(tree_nodes).tree_nodes
-        decoder = self._pair.decoder(Sampling(**sampling), nodes, chain)
-        stops, requests = self._requests([prompt], max_new_tokens, seed, stop)
-        return stops.stream(decoder.updates(requests))
+        settings = Sampling(**sampling)
+        uses_trees = self._uses_trees(settings, tree_nodes, chain)
+        stops = self._stops(stop)
+        (request,) = self._requests([prompt], max_new_tokens, settings, seed, stops)
+
+        def pieces() -> Iterator[str]:  # apart, so that bad input is refused before the first read
+            with self._engine(uses_trees, tree_nodes, 1) as engine:
+                engine.submit(request)
+                yield from stops.stream(engine.run())
+
+        return pieces()
+
+    @contextmanager
+    def _engine(self, uses_trees: bool, nodes: int | None, batch_size: int) -> Iterator[Engine]:
+        """Each call has an engine to itself, so that open streams do not affect each other."""
+        engine = self._idle.pop((uses_trees, nodes), None)
+        self._idle.clear()
+        if engine is None:
+            engine = self._models.tree_engine(nodes) if uses_trees else self._models.chain_engine()
+        engine.max_batch_size = batch_size
+        yield engine
+        self._idle = {(uses_trees, nodes): engine}
+
+    def _uses_trees(self, sampling: Sampling, nodes: int | None, chain: bool) -> bool:
+        Speculation(tree_nodes=nodes)
+        return self._models.uses_trees(sampling, nodes, chain)
+
+    def _stops(self, stop: str | Sequence[str] | None) -> Stops:
+        return Stops(self._models.chat, [stop] if isinstance(stop, str) else list(stop or ()))
 
     def _requests(
         self,
         prompts: Sequence[Prompt],
         max_new_tokens: int,
+        sampling: Sampling,
         seed: int | Sequence[int] | None,
-        stop: str | Sequence[str] | None,
-    ) -> tuple[Stops, list[Request]]:
+        stops: Stops,
+    ) -> list[Request]:
         PromptSettings(max_new_tokens=max_new_tokens)
-        stops = Stops(self._pair.chat, [stop] if isinstance(stop, str) else list(stop or ()))
         if seed is None:
             seed = [secrets.randbits(63) for _ in prompts]
         seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(prompts)
@@ -119,9 +158,11 @@ class Speculator:
                 f"There are {len(seeds)} seeds for {len(prompts)} prompts. Match them."
             )
         requests = []
-        for number, (prompt, own) in enumerate(zip(prompts, seeds, strict=True), 1):
+        for number, (prompt, own_seed) in enumerate(zip(prompts, seeds, strict=True), 1):
             try:
-                requests.append(Request(self._pair.encode(prompt), max_new_tokens, int(own), stops))
+                ids = self._models.encode(prompt)
             except Refused as error:
                 raise InputError(f"Cannot answer prompt {number}: {error}.") from error
-        return stops, requests
+            seeded = replace(sampling, seed=int(own_seed) % 2**63)
+            requests.append(Request(ids, max_new_tokens, seeded, stops))
+        return requests

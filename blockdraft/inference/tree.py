@@ -1,104 +1,170 @@
-"""Guesses as a tree, and the likeliest tree under a budget of nodes (DDTree, arXiv 2604.12989)."""
+"""Guesses as a tree, and the likeliest tree of a given size (DDTree, arXiv 2604.12989)."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from blockdraft.inference.copying import History, Matches
-from blockdraft.inference.lattice import Lattice
-from blockdraft.inference.odds import Odds, Options, options_from
-from blockdraft.inference.rules import OPEN
+from blockdraft.inference.acceptance_model import (
+    ANY_OTHER,
+    WITH_DRAFT,
+    WITHOUT_DRAFT,
+    AcceptanceModel,
+    Evidence,
+    gather_evidence,
+)
+from blockdraft.inference.lookup import Matches, NgramLookup
+from blockdraft.inference.proposer import Lattice
+from blockdraft.inference.verification import PADDING, Nodes
+
+
+class Draw(NamedTuple):
+    """What a chain was drawn from, which rejection sampling needs to know. [guesses, k] each"""
+
+    candidates: list[list[int]]
+    probabilities: np.ndarray
+
+
+class NodeEstimate(NamedTuple):
+    """What is known of one node of a grown tree."""
+
+    probability: float  # that it is accepted
+    depth: int
+    candidate_index: int
+    matches: Matches
+    # About the token after it:
+    model: AcceptanceModel
+    evidence: Evidence
+    next_probabilities: dict[int, float]
 
 
 @dataclass
 class Tree:
-    """Node 0 is the anchor. Every prefix of the lists is a tree too."""
+    """Node 0 is the anchor, and a parent comes before its children."""
 
     tokens: list[int]
     parents: list[int] = field(default_factory=lambda: [0])
-    drawn: tuple[list[list[int]], np.ndarray] | None = None  # see `Nodes`
-    # Only in a grown tree: each node's chance to be accepted, and what was known of its successor.
-    chances: list[float] = field(default_factory=list)
-    judged: list[tuple[Odds, Options]] = field(default_factory=list)
+    draw: Draw | None = None  # if the first nodes are a drawn chain
+    estimates: list[NodeEstimate] = field(
+        default_factory=list
+    )  # one for each node, if it was grown
 
     @classmethod
     def chain(cls, anchor: int, lattice: Lattice, is_drawn: bool) -> "Tree":
-        places = lattice.chain()
-        guesses = [found[place] for found, place in zip(lattice.candidates, places, strict=True)]
-        drawn = (lattice.candidates, lattice.chances(places)) if is_drawn else None
-        return cls([anchor, *guesses], [0, *range(len(guesses))], drawn)
+        indices = lattice.chain()
+        guesses = [lattice.candidates[guess][index] for guess, index in enumerate(indices)]
+        draw = Draw(lattice.candidates, lattice.probabilities(indices)) if is_drawn else None
+        return cls([anchor, *guesses], [0, *range(len(guesses))], draw)
 
-    def cut(self, width: int) -> "Tree":
-        del self.tokens[width:], self.parents[width:]
-        return self
+    @property
+    def is_chain(self) -> bool:
+        return self.parents[1:] == list(range(len(self.parents) - 1))
 
-    def learn(self, emitted: Sequence[int]) -> None:
-        """Tell the odds what the target took along the accepted path."""
-        edges = zip(self.parents[1:], self.tokens[1:], strict=True)
-        children, node = {edge: child for child, edge in enumerate(edges, 1)}, 0
+    def children(self) -> dict[tuple[int, int], int]:
+        """Each node but the anchor, by its parent and its token."""
+        return {(self.parents[n], self.tokens[n]): n for n in range(1, len(self.tokens))}
+
+    def truncate(self, width: int) -> None:
+        del self.tokens[width:]
+        del self.parents[width:]
+        del self.estimates[width:]
+
+
+class TreeBuilder:
+    """Grows trees from the draft's candidates and the lookup's, best first."""
+
+    def __init__(self) -> None:
+        self.with_draft = AcceptanceModel(WITH_DRAFT)
+        self.without_draft = AcceptanceModel(WITHOUT_DRAFT)  # also past the end of the block
+
+    def grow(
+        self,
+        tree: Tree,
+        lattice: Lattice | None,
+        lookup: NgramLookup | None,
+        *,
+        width: int,
+        max_depth: int,
+        min_probability: float = 0.0,
+        may_branch: bool = True,
+    ) -> Tree:
+        """Add the likeliest nodes to an anchor or a chain, until it has `width` of them."""
+        given = tree.children()
+        frontier: list[tuple[float, int, int]] = []  # a heap of (-probability, parent, token)
+
+        def expand(node: int) -> None:
+            estimate = self._estimate(tree, node, lattice, lookup)
+            tree.estimates.append(estimate)
+            if not may_branch:
+                frontier.clear()
+            if estimate.depth >= max_depth:
+                return
+            for token, share in estimate.next_probabilities.items():
+                probability = estimate.probability * share
+                is_new = token != ANY_OTHER and (node, token) not in given
+                if is_new and probability >= min_probability:
+                    heappush(frontier, (-probability, node, token))
+
+        for node in range(len(tree.tokens)):
+            expand(node)
+        while frontier and len(tree.tokens) < width:
+            _, parent, token = heappop(frontier)
+            tree.tokens.append(token)
+            tree.parents.append(parent)
+            expand(len(tree.tokens) - 1)
+        return tree
+
+    def learn(self, tree: Tree, emitted: list[int]) -> None:
+        """Tell the acceptance models what the target chose along the accepted path."""
+        children = tree.children()
+        node = 0
         for token in emitted:
-            odds, options = self.judged[node]
-            odds.learn(options, token)
+            estimate = tree.estimates[node]
+            estimate.model.learn(estimate.evidence, token)
             node = children.get((node, token), 0)
 
+    def _estimate(
+        self, tree: Tree, node: int, lattice: Lattice | None, lookup: NgramLookup | None
+    ) -> NodeEstimate:
+        if node == 0:
+            probability = 1.0
+            depth = 0
+            index = 0
+            matches = lookup.matches if lookup else {}
+        else:
+            parent = tree.estimates[tree.parents[node]]
+            token = tree.tokens[node]
+            probability = parent.probability * parent.next_probabilities.get(token, 0)
+            depth = parent.depth + 1
+            index = lattice.index(parent.depth, token) if lattice else 0
+            matches = lookup.after(parent.matches, token) if lookup else {}
 
-class Sources(NamedTuple):
-    lattice: Lattice | None
-    history: History | None
-    with_draft: Odds
-    without_draft: Odds
-    may_branch: bool = True
-
-
-def grow(tree: Tree, sources: Sources, width: int, most_depth: int, least_chance: float) -> Tree:
-    """Add the likeliest nodes to an anchor or a chain, one at a time."""
-    lattice, history = sources.lattice, sources.history
-    states: list[tuple[int, int, Matches]] = []  # depth, place among the candidates, matches
-    onward: list[dict[int, float]] = []
-    waiting: list[tuple[float, int, int]] = []
-    given = set(zip(tree.parents[1:], tree.tokens[1:], strict=True))
-
-    def expand(node: int) -> None:
-        parent, token = tree.parents[node], tree.tokens[node]
-        depth, place, chance, matches = 0, 0, 1.0, history.matches if history else {}
-        if node:
-            depth = states[parent][0] + 1
-            chance = tree.chances[parent] * onward[parent].get(token, 0)
-            place = lattice.place(depth - 1, token) if lattice else 0
-            matches = history.after(states[parent][2], token) if history else {}
-        drafted = lattice.options(depth, place) if lattice and depth < lattice.slots else None
-        options = options_from(drafted, history.continuations(matches) if history else {}, not node)
-        odds = sources.without_draft if drafted is None else sources.with_draft
-        states.append((depth, place, matches))
-        onward.append(odds.chances(options))
-        tree.chances.append(chance)
-        tree.judged.append((odds, options))
-        if not sources.may_branch:
-            waiting.clear()
-        for child, share in onward[-1].items() if depth < most_depth else ():
-            if child != OPEN and chance * share >= least_chance and (node, child) not in given:
-                heappush(waiting, (-chance * share, node, child))
-
-    for node in range(len(tree.tokens)):
-        expand(node)
-    while waiting and len(tree.tokens) < width:
-        _, parent, token = heappop(waiting)
-        tree.tokens.append(token)
-        tree.parents.append(parent)
-        expand(len(tree.tokens) - 1)
-    return tree
+        drafted = None
+        if lattice is not None and depth < lattice.guesses:
+            drafted = lattice.likely_tokens(depth, index)
+        looked_up = lookup.continuations(matches) if lookup else {}
+        evidence = gather_evidence(drafted, looked_up, is_root=node == 0)
+        model = self.without_draft if drafted is None else self.with_draft
+        next_probabilities = model.probabilities(evidence)
+        return NodeEstimate(probability, depth, index, matches, model, evidence, next_probabilities)
 
 
-def as_arrays(trees: Sequence[Tree], width: int) -> list[np.ndarray]:
-    """The fields of `Nodes`."""
-    tokens = np.array([tree.tokens + [OPEN] * (width - len(tree.tokens)) for tree in trees])
+def as_nodes(trees: list[Tree], width: int) -> Nodes:
+    """A batch of trees as tensors on the CPU, each padded to `width` nodes."""
+    tokens = np.array([tree.tokens + [PADDING] * (width - len(tree.tokens)) for tree in trees])
     parents = np.array([tree.parents + [0] * (width - len(tree.tokens)) for tree in trees])
-    ancestors, rows = np.tile(np.eye(width, dtype=bool), (len(trees), 1, 1)), np.arange(len(trees))
+    rows = np.arange(len(trees))
+    ancestors = np.tile(np.eye(width, dtype=bool), (len(trees), 1, 1))
     for node in range(1, width):
         ancestors[:, node] |= ancestors[rows, parents[:, node]]
-    drawn = [np.array(each) for each in zip(*(t.drawn for t in trees if t.drawn), strict=True)]
-    nothing = np.zeros((len(trees), 0, 1))
-    return [tokens, parents, ancestors, *(drawn or [nothing.astype(np.int64), nothing])]
+
+    draws = {row: tree.draw for row, tree in enumerate(trees) if tree.draw}
+    shape = next((draw.probabilities.shape for draw in draws.values()), (0, 1))
+    candidates = np.zeros((len(trees), *shape), dtype=np.int64)
+    probabilities = np.zeros((len(trees), *shape))
+    for row, draw in draws.items():
+        candidates[row] = draw.candidates
+        probabilities[row] = draw.probabilities
+    return Nodes(*map(torch.from_numpy, (tokens, parents, ancestors, candidates, probabilities)))

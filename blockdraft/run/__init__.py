@@ -1,1 +1,1 @@
-"""The stages of a run, each from settings to files in one run folder."""
+"""A run: its folder, its plan, and the stages that prepare, train and report."""

@@ -1,86 +1,116 @@
-"""A job: the processes that hold one run folder, and the target that they share."""
+"""A job: the processes that hold one run folder, with their plan and the target that they share."""
 
 import os
 import secrets
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from filelock import FileLock, Timeout
 
 from blockdraft import ranks
 from blockdraft.budget import Budget
-from blockdraft.config import DeviceSettings, Precision
+from blockdraft.config import DeviceSettings, Options, PromptSettings, RunSettings, TargetSettings
 from blockdraft.console import note
+from blockdraft.data.domains import Domain
 from blockdraft.errors import InputError
-from blockdraft.files import check_version, read_json, write_json
+from blockdraft.inference.models import check_learned
+from blockdraft.run.folder import RunFolder
+from blockdraft.run.inputs import InitialDraft, Stored, TargetFacts
 from blockdraft.run.memory import Estimate
+from blockdraft.run.plan import Flags, RunPlan, resolve, target_name
+from blockdraft.sources.reading import is_remote
 from blockdraft.target.adapter import Target
+from blockdraft.target.chat import read_template
 from blockdraft.target.loading import default_device, load_target
 from blockdraft.train.launch import Launch
 
-VERSION = 1
 LONGEST_WAIT = timedelta(hours=2)  # the other ranks wait while the first reads the sources
 SHARING_SECONDS = 10  # a network file system may show a new file late
 
 
 @dataclass
 class Job:
-    folder: Path
+    flags: Flags
+    plan: RunPlan
+    folder: RunFolder
+    budget: Budget
     accelerator: Accelerator
     launch: Launch
-    precision: Precision
-    devices: DeviceSettings
-    budget: Budget
-    loaded: Target | None = None
 
     @property
-    def on_gpu(self) -> bool:
-        return self.accelerator.device.type == "cuda"
+    def options(self) -> Options:
+        """For the settings that only a flag decides. The plan has all others."""
+        return self.flags.options
 
-    def estimate(self, name: str, length: int) -> Estimate:
-        return Estimate.of_target(name, self.precision, self.devices, length)
+    @cached_property
+    def target(self) -> Target:
+        """Loaded at its first use, which all ranks must make together."""
+        precision = self.options[TargetSettings].precision
+        with self.budget.paused():
+            target = load_target(
+                self.plan.target, precision, self.options[DeviceSettings].shard_target
+            )
+        dtype = str(target.dtype).removeprefix("torch.")
+        parts = f", sharded {ranks.count()} ways" if target.sharded else ""
+        note(f"Target: {self.plan.target}, in {dtype} on {target.device.type}{parts}.")
+        return target
 
-    def target(self, name: str) -> Target:
-        """The target, loaded once for all stages."""
-        if self.loaded is None:
-            with self.budget.paused():
-                self.loaded = load_target(name, self.precision, self.devices.shard_target)
-            dtype = str(self.loaded.dtype).removeprefix("torch.")
-            parts = f", sharded {ranks.count()} ways" if self.loaded.sharded else ""
-            note(f"Target: {name}, in {dtype} on {self.loaded.device.type}{parts}.")
-        return self.loaded
+    def estimate(self, length: int) -> Estimate:
+        precision = self.options[TargetSettings].precision
+        return Estimate.of_target(self.plan.target, precision, self.options[DeviceSettings], length)
 
-    def recorded(self) -> dict[str, Any]:
-        return ranks.on_main(self._read)
+    def check_init(self) -> None:
+        if self.plan.init is not None:
+            check_learned(self.plan.init.name, self.plan.init.origin, self.target)
 
-    def record(self, stage: str, settings: dict[str, Any]) -> None:
-        """Keep a stage's resolved settings and counts in run.json."""
-        ranks.on_main(
-            lambda: write_json(self.folder / "run.json", self._read() | {stage: settings})
-        )
+    def open_domains(self) -> list[Domain]:
+        """As the main rank sees them. A network file system may show the others older manifests."""
 
-    def _read(self) -> dict[str, Any]:
-        path = self.folder / "run.json"
-        stored = read_json(path) if path.exists() else {"format_version": VERSION}
-        check_version(stored.get("format_version"), VERSION, path)
-        return stored
+        def open_checked() -> list[Domain]:
+            domains = [Domain.open(domain.place) for domain in self.plan.domains]
+            for domain in domains:
+                domain.manifest.check_shards(domain.folder)
+            return domains
+
+        return ranks.on_main(open_checked)
 
 
-def describe(settings: dict[str, Any]) -> str:
-    return ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in settings.items())
+@contextmanager
+def open_job(options: Options, entries: list[str], budget: Budget) -> Iterator[Job]:
+    """Lock the run folder, read what it holds, and resolve the settings."""
+    settings = options[RunSettings]
+    folder = RunFolder(Path(settings.out).expanduser())
+    flags = Flags(options, entries, budget.minutes)
+    init = None if settings.init is None else InitialDraft.read(settings.init, folder)
+    if flags.prepares:
+        flags = replace(flags, chat_template=read_template(options[PromptSettings].chat_template))
+        for entry in entries:
+            is_remote(entry)  # refuses a missing path, before a run folder is made
+
+    with join_ranks() as (accelerator, launch), ExitStack() as stack:
+        ranks.on_main(lambda: stack.enter_context(folder.lock()))
+        check_shared(folder.path)
+        if flags.prepares:
+            stored = ranks.on_main(partial(Stored.for_preparing, folder, entries))
+        else:
+            stored, entries = ranks.on_main(partial(Stored.for_training, folder, entries))
+            flags = replace(flags, entries=entries)
+        with budget.paused():
+            target = TargetFacts.read(target_name(flags, stored, init))
+        plan = resolve(flags, stored, init, target, on_gpu=accelerator.device.type == "cuda")
+        yield Job(flags, plan, folder, budget, accelerator, launch)
 
 
 @contextmanager
 def join_ranks() -> Iterator[tuple[Accelerator, Launch]]:
-    launch, on_cpu = Launch.take(), default_device().type == "cpu"
+    launch = Launch.take()
+    on_cpu = default_device().type == "cpu"
     handlers = [DistributedDataParallelKwargs(broadcast_buffers=False)]
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         handlers.append(InitProcessGroupKwargs("gloo" if on_cpu else "nccl", timeout=LONGEST_WAIT))
@@ -95,22 +125,9 @@ def join_ranks() -> Iterator[tuple[Accelerator, Launch]]:
     accelerator.end_training()
 
 
-def lock(folder: Path, stack: ExitStack) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(FileLock(folder / ".lock", timeout=0))
-    except Timeout as error:
-        raise InputError(f"Another job holds {folder}. Wait, or choose another --out.") from error
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Change --out.") from error
-    for stage in (".", "data", "features", "checkpoints", "draft", "source-*", "source-*/*"):
-        for leftover in folder.glob(f"{stage}/.*.*.partial"):
-            shutil.rmtree(leftover)
-
-
 def check_shared(folder: Path) -> None:
     """Every rank must see a file that the main one has just made."""
-    mark = folder / ranks.on_main(lambda: f".shared.{secrets.token_hex(8)}.partial")
+    mark = folder / ranks.on_main(lambda: f".shared.{secrets.token_hex(4)}.partial")
     ranks.on_main(mark.touch)
     deadline = time.monotonic() + SHARING_SECONDS
     while not mark.exists() and time.monotonic() < deadline:
@@ -124,12 +141,5 @@ def check_shared(folder: Path) -> None:
         )
 
 
-@contextmanager
-def open_job(
-    out: str, precision: Precision, devices: DeviceSettings, budget: Budget
-) -> Iterator[Job]:
-    folder = Path(out).expanduser()
-    with join_ranks() as (accelerator, launch), ExitStack() as stack:
-        ranks.on_main(partial(lock, folder, stack))
-        check_shared(folder)
-        yield Job(folder, accelerator, launch, precision, devices, budget)
+def describe(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in settings.items())

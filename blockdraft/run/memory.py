@@ -19,13 +19,14 @@ from blockdraft.draft.roles import CODEBOOKS
 from blockdraft.errors import InputError
 from blockdraft.target.adapter import PREFILL_CHUNK
 from blockdraft.target.loading import count_weights, default_device, load_shape, pick_dtype
+from blockdraft.train.dry_run import FEWER_ACTIVATIONS
 from blockdraft.train.launch import Launch
 
 ADVICE = {
     "target": "launch more processes with --shard-target",
     "context": "lower --max-length",
     "draft": "launch more processes under FSDP2, or lower --draft-layers",
-    "activations": "lower --micro-batch or --anchors, or add --activation-checkpointing",
+    "activations": FEWER_ACTIVATIONS,
 }
 
 
@@ -56,8 +57,9 @@ class Estimate:
     def of_target(
         cls, name: str, precision: Precision, settings: DeviceSettings, length: int
     ) -> "Estimate":
-        """The target, with the keys and values of one sequence of this length."""
-        shape, weights = load_shape(name), count_weights(name)
+        """The target, with the KV cache of one sequence of this length."""
+        shape = load_shape(name)
+        weights = count_weights(name)
         if settings.shard_target:  # the embedding and head stay whole, as does the layer in use
             tables = min(weights, 2 * shape.vocab_size * shape.hidden_size)
             weights = tables + int((weights - tables) * (1 / ranks.count() + 1 / shape.layers))
@@ -72,8 +74,11 @@ class Estimate:
     ) -> None:
         """Weights, gradients and momentum, each in fp32, and this many more checkpoints."""
         trained, codebooks = draft_weights(config)
-        parts = len(launch.sharded) + 3 * bool(launch.zero)  # ZeRO adds copies, all sharded
-        self.memory["draft"] = 4 * trained * (3 - len(launch.sharded) + parts / ranks.count())
+        sharded_copies = len(launch.sharded)
+        full_copies = 3 - sharded_copies
+        if launch.zero:
+            sharded_copies += 3  # its master weights, and those that our optimizer steps
+        self.memory["draft"] = 4 * trained * (full_copies + sharded_copies / ranks.count())
         self.disk = 8 * trained * checkpoints + self.value_bytes * (trained + codebooks)
         if adapts:  # the first draft's codebooks stay whole
             self.memory["draft"] += 4 * codebooks
@@ -83,18 +88,20 @@ class Estimate:
         self, config: DraftConfig, sequences: int, anchors: int, length: int, recompute: bool
     ) -> None:
         """For a micro-batch of sequences of this length."""
-        hidden, layers = config.hidden_size, 1 if recompute else len(config.windows)
+        hidden = config.hidden_size
+        layers = 1 if recompute else len(config.windows)
         sequences = max(1, min(sequences, TOKENS_PER_PASS // max(1, length)))
-        slots, width = anchors * config.block_size, config.heads * config.head_dim
+        slots = anchors * config.block_size
+        width = config.heads * config.head_dim
         per_slot = layers * (4 * (10 * hidden + 6 * width) + 4 * self.value_bytes * config.mlp_size)
-        per_token = 8 * len(config.target_layer_ids) * hidden + 4 * (
-            3 * hidden + layers * 3 * width
-        )
+        features = 8 * len(config.target_layer_ids) * hidden  # as stored, and scaled
+        per_token = features + 4 * (3 * hidden + layers * 3 * width)
         mask = 5 * slots * (length + slots)
         self.memory["activations"] = sequences * (slots * per_slot + length * per_token + mask)
 
     def check(self, folder: Path | None = None) -> None:
-        needed, present = sum(self.memory.values()), min(ranks.gather(device_bytes(self.settings)))
+        needed = sum(self.memory.values())
+        present = min(ranks.gather(device_bytes(self.settings)))
         parts = ", ".join(f"{name} {size / GB:.2g}" for name, size in self.memory.items() if size)
         summary = f"about {needed / GB:.3g} GB on each device ({parts})"
         if needed > present:

@@ -1,166 +1,165 @@
-"""The prepare stage: sources to the target's answers, in `data/`."""
+"""The prepare stage: each source to the target's answers, in a `data/` folder."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from blockdraft import ranks
-from blockdraft.config import (
-    DEFAULT_LENGTH,
-    ColumnSettings,
-    DraftSettings,
-    FeatureSettings,
-    PrepareSettings,
-    PromptSettings,
-    Sampling,
-    given,
-)
+from blockdraft.config import ColumnSettings, DraftSettings, PrepareSettings, Sampling
 from blockdraft.console import note
 from blockdraft.data.answers import Answerer, TargetAnswerer
+from blockdraft.data.domains import Domain
 from blockdraft.data.encoding import Encoder
 from blockdraft.data.features import Features
 from blockdraft.data.prepare import Examples, Preparation
 from blockdraft.data.server import Server, ServerAnswerer
 from blockdraft.data.shards import Manifest
-from blockdraft.draft.config import derive_config
-from blockdraft.errors import InputError, refuse_changes
-from blockdraft.files import digest
+from blockdraft.errors import refuse_changes
 from blockdraft.formats.dflash import Origin
 from blockdraft.run.job import Job, describe
-from blockdraft.run.start import Start
+from blockdraft.run.plan import TRAIN_ADVICE, PreparePlan
 from blockdraft.sources.example import Conversation, Skips
 from blockdraft.sources.reading import is_remote, read_source
 from blockdraft.sources.split import Split
 from blockdraft.target.adapter import stop_ids_of
-from blockdraft.target.chat import Chat, read_template
 from blockdraft.target.identity import Identity
-from blockdraft.target.loading import load_model, load_shape, load_tokenizer, locate
+from blockdraft.target.loading import load_model, load_shape, locate
 
-NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0}  # a manifest holds only other values
 READERS = 2  # rises when the same sources may give other prompts
 
 
-def recognize(name: str) -> tuple[Identity, frozenset[int]]:
-    """A target's identity and end tokens, without putting it on a device."""
-    model = load_model(name, "auto")
-    return Identity.of(locate(name, "--target"), model), stop_ids_of(model)
+def prepare_all(job: Job, share: float) -> float:
+    """Within `share` of the budget. Returns the seconds that earlier attempts spent on it."""
+    plans = [domain.prepare for domain in job.plan.domains if domain.prepare]
+    check_domains(job, plans)
+    done = 0.0
+    earlier_seconds = 0.0
+    for plan in plans:
+        done += plan.share
+        prepare_domain(job, plan, share * done, earlier_seconds)
+        if plan.stored:
+            earlier_seconds += plan.stored.seconds
+    return earlier_seconds
 
 
-@dataclass(frozen=True)
-class PrepareStage:
-    target: str
-    sources: list[str]
-    columns: ColumnSettings
-    prompts: PromptSettings
-    sampling: Sampling
-    settings: PrepareSettings
-    features: FeatureSettings
-    draft: DraftSettings
-    start: Start | None  # says how prompts are built where the settings do not, and what to tap
+def check_domains(job: Job, plans: list[PreparePlan]) -> None:
+    """Refuse what would otherwise fail only after the first source is answered."""
+    for plan in plans:
+        if plan.stored:
+            ranks.on_main(partial(plan.stored.check_shards, plan.folder.data))
+    for plan in plans[1:]:
+        ranks.on_main(partial(check_readable, plan.sources[0], job.options[ColumnSettings]))
+    ready = [domain.place for domain in job.plan.domains if domain.prepare is None]
+    for place in ready:
+        ranks.on_main(partial(Domain.open, place)).check_trainable(job.target.identity)
+    if job.options[PrepareSettings].server is None:
+        job.check_init()
 
-    def run(self, job: Job, share: float = 1.0) -> None:
-        """Use at most `share` of the job's budget."""
-        folder, prompts, sampling = job.folder / "data", self.prompts, self.sampling
-        template, keep = read_template(prompts.chat_template), self.settings.answers == "keep"
-        if inherited := self.start and self.start.origin:
-            template = template or inherited.chat_template
-            if prompts.template_kwargs is None:
-                prompts = replace(prompts, template_kwargs=inherited.template_kwargs)
-        with job.budget.paused():
-            shape = load_shape(self.target)
-            chat = Chat(load_tokenizer(self.target), template, prompts.template_kwargs)
-        taps = derive_config(shape, self.draft, 0, job.on_gpu).target_layer_ids
-        if self.start:
-            taps = self.start.shape(self.target, self.draft, job.on_gpu).target_layer_ids
-        stored = Manifest.agreed_if_any(folder)
-        usual = {"max_length": DEFAULT_LENGTH, "max_new_tokens": 1024 if job.on_gpu else 128}
-        usual = stored.settings if stored else usual
-        max_length = min(prompts.max_length or usual["max_length"], shape.context_limit)
-        max_new_tokens = prompts.max_new_tokens or usual["max_new_tokens"]
-        server = self._server(max_length)
-        if server is None:
-            job.estimate(self.target, max_length).check()
-        examples = self._examples(job, chat)
-        settings = {
-            "seed": sampling.seed or 0,
-            "answers": self.settings.answers,
-            "data": examples.digest,
-            "chat_template": digest(template or chat.tokenizer.chat_template),
-            "template_kwargs": prompts.template_kwargs or {},
-            "max_length": max_length,
-            "max_new_tokens": max_new_tokens,
-            **{key: getattr(sampling, key) for key in ("temperature", "top_p", "top_k")},
-            **{k: getattr(sampling, k) for k in NEUTRAL if getattr(sampling, k) != NEUTRAL[k]},
-        }
-        is_frozen = stored is not None and self._was_read_otherwise(job, stored, examples)
-        if stored:
-            settings["data"] = stored.settings["data"] if is_frozen else examples.digest
-            advice = " `blockdraft train` with the same --out trains on what is prepared."
-            refuse_changes(NEUTRAL | stored.settings, NEUTRAL | settings, folder, advice)
-        if server is None:
-            target = job.target(self.target)
-            identity, stop_ids = target.identity, target.stop_ids
-        else:
-            with job.budget.paused():
-                identity, stop_ids = ranks.on_main(partial(recognize, self.target))
-        if stored:
-            was = {"target": stored.origin.target.digest}
-            refuse_changes(was, {"target": identity.digest}, folder)
+    if job.plan.checkpoint is None and (len(plans) > 1 or ready):
+        places = [domain.place for domain in job.plan.domains]
+        ranks.on_main(partial(job.folder.record_domains, job.plan.entries, places))
 
-        if is_frozen:
-            note(f"{folder} stays as it is: an earlier release read its sources in another way.")
-            return
-        manifest = stored or Manifest(Origin(identity), settings | {"readers": READERS})
-        manifest.origin = Origin(identity, template, prompts.template_kwargs)
-        batch_size = self.settings.batch_size or (256 if job.on_gpu else 96)
-        shown = {"answers": self.settings.answers, "max_length": max_length}
-        if not keep:
-            shown |= {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
-        note(f"Prepare: {describe(shown)}.")
-        room = 0 if keep else max_new_tokens
-        encoder = Encoder(chat, stop_ids, max_length, room, sampling.seed or 0)
-        answerer: Answerer
-        if server is None:
-            features = Features(target, taps, [job.folder / "features"], self.features)
-            answerer = TargetAnswerer(encoder, features, sampling, batch_size)
-        else:
-            answerer = ServerAnswerer(encoder, *server, sampling, batch_size, shape.vocab_size)
-        budget = job.budget.less(60 * (job.budget.minutes or 0) * (1 - share))
-        preparation = Preparation(folder, manifest, examples, encoder, answerer, batch_size)
-        preparation.run(self.settings.max_prompts, budget)
-        resolved = {**settings, **shown, "max_prompts": manifest.counts["prompts"]}
-        named = {"target": identity.name, "data": self.sources}
-        job.record("prepare", {**resolved, **named, "draft": given(self.draft, DraftSettings)})
 
-    def _was_read_otherwise(self, job: Job, stored: Manifest, examples: Examples) -> bool:
-        """Such data cannot grow, since its order of prompts is lost, but it still trains."""
-        is_older = stored.settings.get("readers", 1) < READERS
-        is_same = job.recorded().get("prepare", {}).get("data") == self.sources
-        return is_older and is_same and stored.settings["data"] != examples.digest
+def check_readable(source: str, columns: ColumnSettings) -> None:
+    next(read_source(source, columns, False, Skips(quiet=True)))
 
-    def _server(self, max_length: int) -> tuple[Server, str] | None:
-        if self.settings.server is None:
-            return None
-        if self.settings.answers == "keep":
-            raise InputError("--server makes new answers. Drop it, or drop --answers keep.")
-        server = Server.at(self.settings.server)
-        return server, ranks.on_main(partial(server.model, self.settings.server_model, max_length))
 
-    def _examples(self, job: Job, chat: Chat) -> Examples:
-        splits: list[Split] = []
+def prepare_domain(job: Job, plan: PreparePlan, share: float, earlier_seconds: float) -> None:
+    """It ends when `share` of the budget is spent."""
+    asked = job.options[PrepareSettings]
+    sampling = job.options[Sampling]
+    keeps_answers = asked.answers == "keep"
 
-        def read() -> tuple[int, str]:
-            skips, keep = Skips(), self.settings.answers == "keep"
-            split = Split(self._conversations(job, chat, skips), keep, self.sampling.seed or 0)
-            note(skips.summary(split.summary()))
-            splits.append(split)
-            return split.size, split.digest
+    server = Server.at(asked.server) if asked.server else None
+    if server:
+        server_model = ranks.on_main(partial(server.model, asked.server_model, plan.max_length))
+    else:
+        job.estimate(plan.max_length).check()
+    examples = read_examples(job, plan)
+    can_grow = check_same_data(plan, examples)
+    identity, stop_ids = recognize(job) if server else (job.target.identity, job.target.stop_ids)
+    if plan.stored:
+        before = {"target": plan.stored.origin.target.digest}
+        refuse_changes(before, {"target": identity.digest}, plan.folder.data)
+    if not can_grow:
+        note(f"{plan.folder.data} stays as it is: an earlier release read its sources otherwise.")
+        return
 
-        return Examples(*ranks.on_main(read), next(iter(splits), None))
+    shown = {"answers": asked.answers, "max_length": plan.max_length}
+    if not keeps_answers:
+        shown |= {"max_new_tokens": plan.max_new_tokens, "batch_size": plan.batch_size}
+    note(f"Prepare: {describe(shown)}.")
+    new_tokens = 0 if keeps_answers else plan.max_new_tokens
+    encoder = Encoder(plan.chat, stop_ids, plan.max_length, new_tokens, sampling)
+    answerer: Answerer
+    if server:
+        size = load_shape(job.plan.target).vocab_size
+        answerer = ServerAnswerer(encoder, server, server_model, sampling, plan.batch_size, size)
+    else:
+        taps = job.plan.config.target_layer_ids
+        features = Features(job.target, taps, [plan.folder.features], plan.features)
+        answerer = TargetAnswerer(encoder, features, plan.batch_size)
 
-    def _conversations(self, job: Job, chat: Chat, skips: Skips) -> Iterator[Conversation]:
-        for source in self.sources:
+    origin = Origin(identity, plan.chat.template, plan.chat.variables)
+    settings = plan.settings | {"data": examples.digest}
+    manifest = plan.stored or Manifest(origin, settings | {"readers": READERS})
+    manifest = replace(manifest, origin=origin, goal=plan.goal)
+    budget = job.budget.first(share).less(earlier_seconds)
+    Preparation(plan.folder.data, manifest, examples, encoder, answerer, plan.batch_size).run(
+        budget
+    )
+
+    resolved = (
+        settings | shown | {"max_prompts": manifest.counts["prompts"], "target": identity.name}
+    )
+    draft_flags = job.options[DraftSettings]
+    ranks.on_main(partial(plan.folder.record_prepared, resolved, plan.sources, draft_flags))
+
+
+def check_same_data(plan: PreparePlan, examples: Examples) -> bool:
+    """Refuse other prompts than the stored ones. Returns whether the data can grow.
+
+    It cannot if only our readers have changed, since its order of prompts is then lost.
+    """
+    if plan.stored is None or plan.stored.settings["data"] == examples.digest:
+        return True
+    is_older = plan.stored.settings.get("readers") != READERS
+    if not (is_older and ranks.on_main(plan.folder.prepared_sources) == plan.sources):
+        refuse_changes(
+            plan.stored.settings, {"data": examples.digest}, plan.folder.data, TRAIN_ADVICE
+        )
+    return False
+
+
+def recognize(job: Job) -> tuple[Identity, frozenset[int]]:
+    """The target's identity and end tokens, without putting it on a device."""
+
+    def read() -> tuple[Identity, frozenset[int]]:
+        model = load_model(job.plan.target, "auto")
+        return Identity.of(locate(job.plan.target, "--target"), model), stop_ids_of(model)
+
+    with job.budget.paused():
+        return ranks.on_main(read)
+
+
+def read_examples(job: Job, plan: PreparePlan) -> Examples:
+    """The main rank reads the sources, and holds the examples for all."""
+    skips = Skips()
+    split = None
+
+    def conversations() -> Iterator[Conversation]:
+        for source in plan.sources:
             note(f"Reading {source}")
             with job.budget.paused() if is_remote(source) else nullcontext():
-                yield from read_source(source, self.columns, chat.is_raw, skips)
+                yield from read_source(source, job.options[ColumnSettings], plan.chat.is_raw, skips)
+
+    def read() -> tuple[int, str]:
+        nonlocal split
+        keeps_answers = job.options[PrepareSettings].answers == "keep"
+        split = Split(conversations(), keeps_answers, job.options[Sampling].seed or 0)
+        note(skips.summary(split.summary()))
+        return split.size, split.digest
+
+    size, digest = ranks.on_main(read)
+    return Examples(size, digest, split)

@@ -1,4 +1,4 @@
-"""Keys and values, allocated once. To roll back is to write at an earlier position."""
+"""The KV cache, with a row for each sequence. To roll back is to write at an earlier position."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -29,7 +29,8 @@ class KVCache:
     """One row per sequence. Readers mask by position, so rejected entries are never erased."""
 
     def __init__(self, rows: int, capacity: int) -> None:
-        self.rows, self.capacity = rows, capacity
+        self.rows = rows
+        self.capacity = capacity
         self.layers: dict[int, list[Tensor]] = {}  # keys and values: [rows, heads, capacity, dim]
         self.pools: list[Tensor] = []  # the same memory, with a first axis over like tensors
         self.states: dict[int, list[Tensor]] = {}  # of recurrent layers, each [rows, ..]
@@ -38,13 +39,28 @@ class KVCache:
 
     def alike(self, rows: int, capacity: int) -> "KVCache":
         """An empty cache for the same layers, pooled so that one copy moves a token in all."""
-        cache, stored = KVCache(rows, capacity), [t for each in self.layers.values() for t in each]
+        cache = KVCache(rows, capacity)
+        stored = [tensor for tensors in self.layers.values() for tensor in tensors]
         shapes = Counter((tensor.shape[1], tensor.shape[3]) for tensor in stored)
         for (heads, dim), count in shapes.items():
             cache.pools.append(stored[0].new_zeros(count, rows, heads, capacity, dim))
         views = dict(zip(shapes, map(iter, cache.pools), strict=True))
         for layer, tensors in self.layers.items():
             cache.layers[layer] = [next(views[each.shape[1], each.shape[3]]) for each in tensors]
+        return cache
+
+    def resized(self, rows: int, capacity: int) -> "KVCache":
+        """A cache of another size, with as much of this one's content as fits."""
+        cache = self.alike(rows, capacity)
+        kept_rows = min(rows, self.rows)
+        length = min(capacity, self.capacity)
+        for layer, tensors in self.layers.items():
+            for new, old in zip(cache.layers[layer], tensors, strict=True):
+                new[:kept_rows, :, :length] = old[:kept_rows, :, :length]
+        for layer, states in self.states.items():
+            cache.states[layer] = [old.new_zeros(rows, *old.shape[1:]) for old in states]
+            for new, old in zip(cache.states[layer], states, strict=True):
+                new[:kept_rows] = old[:kept_rows]
         return cache
 
     def write(self, layer: int, span: Span, keys: Tensor, values: Tensor) -> None:
@@ -76,7 +92,8 @@ class KVCache:
     def reorder(self, span: Span, order: Tensor) -> None:
         """Put these nodes of a tree first, in this order. [batch, count]"""
         rows = torch.arange(span.rows.start, span.rows.stop, device=order.device)[:, None]
-        sources, destinations = span.slots.gather(1, order), span.slots[:, : order.shape[1]]
+        sources = span.slots.gather(1, order)
+        destinations = span.slots[:, : order.shape[1]]
         for pool in self.pools:
             pool[:, rows, :, destinations] = pool[:, rows, :, sources]
 

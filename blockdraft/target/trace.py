@@ -24,6 +24,10 @@ class Trace(NamedTuple):
         top = logits.topk(min(TOP_TOKENS, logits.shape[-1]))
         return cls(features.bfloat16(), top.indices, top.values.float())
 
+    def of_row(self, row: int) -> "Trace":
+        """From a trace with a batch axis."""
+        return Trace(self.features[row], self.top_ids[row], self.top_logits[row])
+
     @classmethod
     def join(cls, parts: Sequence["Trace"]) -> "Trace":
         return cls(*(torch.cat(tensors) for tensors in zip(*parts, strict=True)))
@@ -45,9 +49,14 @@ def traces(
     if not wanted:
         return []
     needed = [ids[: rows[-1] + 1] for ids, rows in wanted]
-    chunks = target.prefill(pad_sequence(needed, batch_first=True).to(target.device), 0, None, taps)
-    parts = zip(*((hidden, features.bfloat16()) for _, hidden, features in chunks), strict=True)
-    hidden, features = (torch.cat(tensors, dim=1) for tensors in parts)
+    padded = pad_sequence(needed, batch_first=True).to(target.device)
+    hidden_chunks = []
+    feature_chunks = []
+    for _, hidden, features in target.prefill(padded, 0, None, taps):
+        hidden_chunks.append(hidden)
+        feature_chunks.append(features.bfloat16())
+    hidden = torch.cat(hidden_chunks, dim=1)
+    features = torch.cat(feature_chunks, dim=1)
     return [
         Trace(features[n, : len(needed[n])], *top_tokens(target, hidden[n, rows], TOP_TOKENS))
         for n, (_, rows) in enumerate(wanted)

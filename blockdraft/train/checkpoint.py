@@ -1,75 +1,116 @@
 """Training checkpoints: one safetensors file each, so a save is atomic and needs no pickle.
 
-Tensors are stored whole, so any back end and any number of ranks can continue. The schedule, the
-anchors and the place in the data follow from the seed and the step, which is all the random state.
+Tensors are stored unsharded, so any back end and any number of ranks can continue. The schedule,
+the anchors and the place in the data follow from the seed and the step: there is no random state.
 """
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
-from itertools import zip_longest
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.optim import Optimizer
 
 from blockdraft import ranks
 from blockdraft.console import note
 from blockdraft.errors import InputError
-from blockdraft.files import atomic, check_version
+from blockdraft.files import atomic, check_version, tensor_checksum
 from blockdraft.train.sharding import full_tensor, split_like
+from blockdraft.train.state import TrainState
 from blockdraft.train.student import Student
 
 VERSION = 1
 
 
-@dataclass
-class TrainState:
-    settings: dict[str, Any]  # may not change when the work continues
-    draft: dict[str, Any] = field(default_factory=dict)  # its config.json
-    data: list[str] = field(default_factory=list)  # the data folders, unless it is the run's own
-    samples: int = 0
-    step: int = 0
-    steps: int | None = None  # the count to reach, once it is settled
-    minutes: float | None = None  # the budget that settled it
-    seconds: float = 0.0
-    best: float | None = None  # the validation acceptance length of `draft/`
-    best_step: int = 0
-    names: list[str] = field(default_factory=list)  # of the domains, one for each data folder
-    lengths: list[float | None] = field(default_factory=list)  # `best`, for each domain
-    before: list[float | None] = field(default_factory=list)  # the same for the draft of --init
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: TrainState
 
-    def domains(self) -> dict[str, dict[str, float | None]]:
-        """Each domain's acceptance length in validation."""
-        rows = zip_longest(self.names, self.before, self.lengths)
-        return {name: {"before": before, "after": after} for name, before, after in rows}
+    def restore_student(self, student: Student) -> None:
+        student.restore(self._tensors("model/"))
+
+    def restore_optimizers(
+        self, weights: dict[str, Tensor], optimizers: Sequence[Optimizer]
+    ) -> None:
+        for prefix, weight, values in optimizer_states(weights, optimizers):
+            for key, value in self._tensors(prefix).items():  # AdamW counts its steps on the CPU
+                values[key] = split_like(value, weight) if value.ndim else value.clone()
+
+    def _tensors(self, prefix: str) -> dict[str, Tensor]:
+        with safe_open(self.path, "pt") as file:
+            names = [name for name in file.offset_keys() if name.startswith(prefix)]
+            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
 
 
 def saved(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-*.safetensors"))
 
 
-def latest(folder: Path) -> tuple[Path, TrainState] | None:
-    """The newest checkpoint that is whole, as the main rank sees it."""
-    return ranks.on_main(lambda: newest_whole(folder))
-
-
-def newest_whole(folder: Path) -> tuple[Path, TrainState] | None:
-    for path in reversed(saved(folder)):
-        try:
-            with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-        except SafetensorError:
-            note(f"Warning: {path} is damaged, so the checkpoint before it is used.")
-            continue
-        check_version(json.loads(metadata.get("format_version", "null")), VERSION, path)
-        return path, TrainState(**json.loads(metadata["state"]))
-    if saved(folder):
+def newest(folder: Path, verify: bool = True) -> Checkpoint | None:
+    """The newest that is not damaged. Without `verify`, its tensors are not read."""
+    paths = saved(folder)
+    for path in reversed(paths):
+        if (found := read(path, verify)) is not None:
+            return found
+        note(f"Warning: {path} is damaged, so the checkpoint before it is used.")
+    if paths:
         raise InputError(f"No checkpoint in {folder} is whole. Delete it to train from the start.")
     return None
+
+
+def read(path: Path, verify: bool) -> Checkpoint | None:
+    """None if it is damaged."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        check_version(json.loads(metadata.get("format_version", "null")), VERSION, path)
+        if verify and not is_sound(load_file(path), metadata):
+            return None
+        return Checkpoint(path, TrainState.from_json(json.loads(metadata["state"]), path))
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError):
+        return None
+
+
+def is_sound(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bool:
+    if "checksum" in metadata:
+        return tensor_checksum(tensors, metadata["state"]) == metadata["checksum"]
+    return all(tensor.isfinite().all() for tensor in tensors.values())  # the format allows none
+
+
+def save(folder: Path, state: TrainState, tensors: dict[str, Tensor], keep: int) -> None:
+    path = folder / f"step-{state.step:09d}.safetensors"
+    text = json.dumps(state.to_json())
+    checksum = tensor_checksum(tensors, text)
+    with atomic(path) as scratch:
+        save_file(
+            tensors, scratch, {"format_version": str(VERSION), "state": text, "checksum": checksum}
+        )
+    for old in [each for each in saved(folder) if each <= path][:-keep]:
+        old.unlink()
+
+
+def contents(
+    student: Student, weights: dict[str, Tensor], optimizers: Sequence[Optimizer]
+) -> dict[str, Tensor]:
+    """The tensors to save, as `gather_on_main` gives them."""
+    tensors = {f"model/{name}": tensor for name, tensor in (weights | student.aids()).items()}
+    for prefix, _, values in optimizer_states(weights, optimizers):
+        tensors |= {prefix + key: value for key, value in sorted(values.items())}
+    return gather_on_main(tensors)
+
+
+def gather_on_main(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Full tensors in the main rank's host memory, and nothing elsewhere. All ranks call it."""
+    gathered = {}
+    for name, tensor in tensors.items():
+        full = full_tensor(tensor.detach())
+        if ranks.rank() == 0:
+            gathered[name] = full.contiguous().cpu()
+    return gathered
 
 
 def optimizer_states(
@@ -81,42 +122,3 @@ def optimizer_states(
         for group in optimizer.param_groups:
             for weight in group["params"]:
                 yield f"optimizer/{names[id(weight)]}/", weight, optimizer.state[weight]
-
-
-def on_main(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Whole tensors in the main rank's host memory, gathered one at a time. Empty elsewhere."""
-    wholes = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
-    return {name: tensor.contiguous().cpu() for name, tensor in wholes if ranks.rank() == 0}
-
-
-def contents(
-    model: Student, weights: dict[str, Tensor], optimizers: Sequence[Optimizer]
-) -> dict[str, Tensor]:
-    own = weights | model.aids()
-    tensors = {f"model/{name}": tensor for name, tensor in own.items()}
-    for prefix, _, values in optimizer_states(weights, optimizers):
-        tensors |= {prefix + key: value for key, value in sorted(values.items())}
-    return on_main(tensors)
-
-
-def save(folder: Path, state: TrainState, tensors: dict[str, Tensor], keep: int) -> None:
-    path = folder / f"step-{state.step:09d}.safetensors"
-    metadata = {"format_version": str(VERSION), "state": json.dumps(asdict(state))}
-    with atomic(path) as scratch:
-        save_file(tensors, scratch, metadata)
-    for old in [each for each in saved(folder) if each <= path][:-keep]:
-        old.unlink()
-
-
-def read(path: Path, prefix: str) -> dict[str, Tensor]:
-    with safe_open(path, "pt") as file:
-        names = [name for name in file.offset_keys() if name.startswith(prefix)]
-        return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
-
-
-def restore_optimizers(
-    path: Path, weights: dict[str, Tensor], optimizers: Sequence[Optimizer]
-) -> None:
-    for prefix, weight, values in optimizer_states(weights, optimizers):
-        for key, value in read(path, prefix).items():  # AdamW counts its steps on the CPU
-            values[key] = split_like(value, weight) if value.ndim else value.clone()

@@ -1,169 +1,323 @@
-"""One step of training, and validation: the same on one process or many, under any back end."""
+"""The trainer, from top to bottom: build or resume, loop, step, validate.
 
+It is the same on one process or many and under any back end. All ranks make the same calls.
+
+A run resumes from a checkpoint's weights, optimizer state and `TrainState`. Nothing else is needed,
+because a step's batch, anchors and learning rate follow from the seed and the step's number.
+"""
+
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Protocol
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from blockdraft import ranks
-from blockdraft.data.batches import Anchored, collate, draw_step, micro_batches
+from blockdraft.budget import Budget
+from blockdraft.console import note, progress
+from blockdraft.data.batches import Anchored, Batch, collate, draw_step, micro_batches
+from blockdraft.data.domains import HeldOut
 from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
-from blockdraft.data.shards import Sample, Samples
+from blockdraft.data.shards import Sample
+from blockdraft.draft.network import Draft
+from blockdraft.errors import InputError
 from blockdraft.files import digest
 from blockdraft.quant.health import OverflowStatistics, quantized_layers, watching
-from blockdraft.train.backends import Backend
+from blockdraft.train import checkpoint
+from blockdraft.train.alarms import Alarms, diagnose
+from blockdraft.train.backends import make_backend
+from blockdraft.train.checkpoint import Checkpoint
+from blockdraft.train.initialization import initialize
+from blockdraft.train.launch import Launch
 from blockdraft.train.loss import slot_weights
-from blockdraft.train.optimizer import learning_rate_factor, make_optimizers
-from blockdraft.train.sharding import full_tensor, local
+from blockdraft.train.optimizer import DECAY_SHARE, learning_rate_factor, make_optimizers
+from blockdraft.train.precision import QuantPlan
+from blockdraft.train.sharding import full_tensor
+from blockdraft.train.signals import deferred_stop
+from blockdraft.train.state import TrainState
+from blockdraft.train.student import Student
+from blockdraft.train.tracking import StepMetrics
 
 CLIP_NORM = 1.0
-STRETCHES = 64  # in one validation
-CENSUS_EVERY = 25  # steps
+MOST_SKIPPED = 10  # steps in a row
+OVERFLOW_EVERY = 25  # steps between counts of the values that quantization loses
+VALIDATED_STRETCHES = 64  # of each domain
+VALIDATION_NOISE = 0.02  # by which the last step may trail the best and still win
+SETTLE_AT = 0.9 * (1 - DECAY_SHARE)  # of the budget: just before the learning rate starts to fall
 
 
 @dataclass(frozen=True)
-class Recipe:
-    global_batch: int
-    anchors: int
-    learning_rate: float
-    loss_vocabulary: int
-    seed: int
+class Execution:
+    """How the steps are computed. Any of it may change when a run continues."""
+
+    micro_batch: int = 4
+    in_bf16: bool = False
+    recompute: bool = False  # activation checkpointing
+    quantization: QuantPlan = field(default_factory=QuantPlan)
+    unquantized_finish: float = 0.0  # the share of the steps, at the end
+    launch: Launch = field(default_factory=Launch)
+    accelerator: Accelerator | None = None
 
 
-CPU_RECIPE = Recipe(global_batch=16, anchors=12, learning_rate=2e-3, loss_vocabulary=4096, seed=0)
-GPU_RECIPE = Recipe(global_batch=32, anchors=128, learning_rate=1e-3, loss_vocabulary=32768, seed=0)
+class Outputs(Protocol):
+    """Where training leaves its results. All ranks call each method."""
+
+    checkpoint_every: int
+
+    def log(self, state: TrainState, metrics: StepMetrics) -> None: ...
+
+    def has_draft(self) -> bool: ...
+
+    def save_draft(
+        self, state: TrainState, student: Student, weights: dict[str, Tensor]
+    ) -> None: ...
+
+    def save_checkpoint(self, state: TrainState, tensors: dict[str, Tensor]) -> None: ...
 
 
 class Trainer:
     def __init__(
         self,
-        backend: Backend,
+        state: TrainState,
         features: Features,
-        recipe: Recipe,
-        micro_batch: int,
-        unquantized_finish: float = 0.0,
+        samples: Sequence[Sample],
+        execution: Execution,
+        start: Checkpoint | Draft | None = None,
     ) -> None:
-        self.quantized = quantized_layers(backend.student.draft)
-        self.unquantized_finish = unquantized_finish
-        self.backend, self.features = backend, features
-        self.recipe, self.micro_batch = recipe, micro_batch
-        self.student, self.device = backend.student, features.target.device
-        self.guesses = self.student.draft.config.guesses
-        self.optimizers = make_optimizers(self.student, backend.weights, recipe.learning_rate)
+        """Continue a checkpoint, adapt a draft, or start anew. `samples` calibrate a start."""
+        self.state = state
+        self.features = features
+        self.execution = execution
+        self.recipe = state.setup.recipe
+        self.guesses = state.setup.config.guesses
+        self.device = features.target.device
 
-    def gradients(self, drawn: list[Anchored]) -> Tensor:
+        torch.manual_seed(self.recipe.seed)
+        self.student = Student(
+            state.setup.config, features.target, self.recipe.loss_vocabulary, execution.in_bf16
+        )
+        self.student.draft.recompute = execution.recompute
+        execution.quantization.apply(self.student.draft)
+        self.quantized = quantized_layers(self.student.draft)
+        if isinstance(start, Checkpoint):
+            start.restore_student(self.student)
+        else:
+            initialize(self.student, samples, features, start)
+
+        # The back end shards or wraps the student, and supplies the weights that optimizers step.
+        accelerator = execution.accelerator or Accelerator(cpu=self.device.type == "cpu")
+        self.backend = make_backend(self.student, accelerator, execution.launch)
+        weights = self.backend.weights
+        self.optimizers = make_optimizers(self.student, weights, self.recipe.learning_rate)
+        if isinstance(start, Checkpoint):
+            start.restore_optimizers(weights, self.optimizers)
+
+    def train(
+        self, data: Mixture, held_out: list[HeldOut], outputs: Outputs, budget: Budget
+    ) -> None:
+        """Step until the goal. If its count is open, the pace of the first steps settles it."""
+        state = self.state
+        budget = budget.less(state.seconds)
+        if state.step == 0 and state.setup.init:  # the draft to beat
+            self._keep_if_best(held_out, outputs)
+            state.initial_lengths = state.best_lengths
+        if state.step > 0 and not outputs.has_draft():
+            note(f"The draft is missing or damaged, so it is made again from step {state.step:,}.")
+            state.best = None
+            self._keep_if_best(held_out, outputs)
+            self._save_checkpoint(outputs)
+        if state.step > 0:  # a budget that is only a little larger settles at once
+            self._settle_goal(state.seconds / state.step, budget)
+
+        first_step = state.step
+        earlier_seconds = state.seconds
+        begun = time.monotonic()
+        alarms = Alarms()
+        skipped = 0
+        with progress("Training") as show, deferred_stop() as stop_requests:
+            while not state.goal.is_reached(state.step):
+                metrics = self.step(data)
+                spent = time.monotonic() - begun
+                state.seconds = earlier_seconds + spent
+                has_settled = self._settle_goal(spent / (state.step - first_step), budget)
+
+                is_last = state.step == state.goal.count
+                is_due = is_last or state.step % outputs.checkpoint_every == 0
+                if is_due:
+                    metrics.is_checkpoint = True
+                    metrics.validation = self._keep_if_best(held_out, outputs)
+                outputs.log(state, metrics)
+                for warning in alarms.warnings(metrics.loss, metrics.health):
+                    note(f"Warning: at step {state.step}, {warning}")
+
+                skipped = skipped + 1 if metrics.loss is None else 0
+                if skipped:
+                    note(f"Warning: step {state.step} is skipped, as it is not finite.")
+                if skipped == MOST_SKIPPED or (is_last and skipped == state.step):
+                    batches = map(
+                        self.collate, self._micro_batches(self.draw(data, state.step - 1))
+                    )
+                    reason = diagnose(batches, self.backend.weights, self.device)
+                    raise InputError(f"The last {skipped} steps were not finite. {reason}")
+
+                is_stopping = ranks.anyone(bool(stop_requests), self.device)
+                if is_due or has_settled or is_stopping:
+                    self._save_checkpoint(outputs)
+                if is_stopping:
+                    if state.best is None:
+                        self._save_draft(outputs)
+                    note(f"Saved step {state.step:,}.")
+                    raise KeyboardInterrupt
+
+                share = budget.share_after(spent)
+                if state.goal.count is not None:
+                    share = (state.step - first_step) / (state.goal.count - first_step)
+                show(share, f"step {state.step}, loss {metrics.loss or 0:.3f}")
+
+    def step(self, data: Mixture) -> StepMetrics:
+        """One update. If its loss or gradient is not finite, no rank changes anything."""
+        state = self.state
+        begun = time.perf_counter()
+        drawn = self.draw(data, state.step)
+
+        statistics = self._set_precision()
+        if statistics is None:
+            loss, reached = self.gradients(drawn)
+        else:
+            with watching(self.quantized, statistics):
+                loss, reached = self.gradients(drawn)
+
+        norm = full_tensor(clip_grad_norm_(self.backend.weights.values(), CLIP_NORM))
+        factor = learning_rate_factor(state.step, state.goal.count)
+        learning_rate = self.recipe.learning_rate * factor
+        is_finite = bool(norm.isfinite() & loss.isfinite())
+        if is_finite:
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = learning_rate * group.get("factor", 1.0)
+                optimizer.step()
+        self.backend.publish()
+        state.step += 1
+
+        blocks, *by_position = reached.tolist()
+        return StepMetrics(
+            loss=float(loss) if is_finite else None,
+            gradient_norm=float(norm) if is_finite else None,
+            learning_rate=learning_rate,
+            acceptance_by_position=[count / max(1, blocks) for count in by_position],
+            health=statistics.shares() if statistics else {},
+            tokens=sum(int(item.anchors[-1]) + 1 for item in drawn if len(item.anchors)),
+            seconds=time.perf_counter() - begun,
+        )
+
+    def gradients(self, drawn: list[Anchored]) -> tuple[Tensor, Tensor]:
         """Accumulate the gradient of a global batch's mean loss.
 
-        Returns that loss, then the count of blocks that kept at least 0, 1, 2 and more guesses.
+        Returns that loss, and how many blocks got their first 0, 1, 2 and more guesses right.
         """
         # Every rank draws the whole batch, so it knows the divisor without asking the others.
         weights = slot_weights(self.guesses)
-        divisor = sum(float((d.slots(self.guesses)[1] * weights).sum()) for d in drawn) or 1
-        totals = torch.zeros(2 + self.guesses, device=self.device)
-        groups = micro_batches(drawn, self.micro_batch)
+        divisor = sum(float((item.slots(self.guesses)[1] * weights).sum()) for item in drawn) or 1
+        mean_loss = torch.zeros(1, device=self.device)
+        reached = torch.zeros(1 + self.guesses, device=self.device)
+        thresholds = torch.arange(1 + self.guesses, device=self.device)
+        groups = self._micro_batches(drawn)
         for number, items in enumerate(groups, 1):
-            batch = collate(items, self.features, self.guesses)
+            batch = self.collate(items)
             with self.backend.accumulating(is_last=number == len(groups)):
-                loss, kept = self.backend.model(batch)
+                loss, right = self.backend.model(batch)
                 self.backend.backward(loss * (ranks.count() / divisor))  # ranks are averaged
-            totals[0] += loss.detach() / divisor
-            reached = kept[..., None] >= torch.arange(1 + self.guesses, device=self.device)
-            totals[1:] += (reached & batch.trained[..., :1]).sum(dim=(0, 1))
+            mean_loss += loss.detach() / divisor
+            is_block = batch.trained[..., :1]
+            reached += ((right[..., None] >= thresholds) & is_block).sum(dim=(0, 1))
         self.backend.collect()
-        return ranks.total(totals)
-
-    def step(self, data: Mixture, step: int, steps: int | None) -> dict[str, Any]:
-        """A step whose loss or gradient is not finite changes nothing, on any rank."""
-        recipe = self.recipe
-        drawn = draw_step(data, recipe.seed, step, recipe.global_batch, recipe.anchors)
-        totals, health = self._quantized_gradients(drawn, step, steps)
-        norm = full_tensor(clip_grad_norm_(self.backend.weights.values(), CLIP_NORM))
-        rate = recipe.learning_rate * learning_rate_factor(step, steps)
-        is_finite = bool(norm.isfinite() & totals[0].isfinite())
-        for optimizer in self.optimizers if is_finite else ():
-            for group in optimizer.param_groups:
-                group["lr"] = rate * group.get("factor", 1.0)
-            optimizer.step()
-        self.backend.publish()
-        loss, blocks, *kept = totals.tolist()
-        return {
-            "loss": loss if is_finite else None,
-            "gradient_norm": float(norm) if is_finite else None,
-            "learning_rate": rate,
-            "acceptance_by_position": [count / max(1, blocks) for count in kept],
-            "tokens": sum(int(d.anchors[-1]) + 1 for d in drawn if len(d.anchors)),
-            **({"health": health} if health else {}),
-        }
-
-    def _quantized_gradients(
-        self, drawn: list[Anchored], step: int, steps: int | None
-    ) -> tuple[Tensor, dict[str, float]]:
-        """`gradients` in the precision of this step, and now and then a census of lost values."""
-        is_on = steps is None or step < steps * (1 - self.unquantized_finish)
-        for layer in self.quantized.values():
-            layer.enabled = is_on
-        if not (is_on and self.quantized):
-            return self.gradients(drawn), {}
-        # Stochastic rounding draws from torch's generator, here and in both libraries.
-        torch.manual_seed(int(digest(self.recipe.seed, step, ranks.rank())[:15], 16))
-        if step % CENSUS_EVERY != 1:  # at step 0, the zero weights leave most gradients zero
-            return self.gradients(drawn), {}
-        with watching(self.quantized, census := OverflowStatistics(self.quantized, self.device)):
-            return self.gradients(drawn), census.shares()
-
-    def rehearse(self, samples: Samples) -> dict[str, float]:
-        """Run the largest batch that can come, with no update, to run out of memory now if ever.
-
-        Returns the share of the weights and of the optimizer state that a rank holds at most.
-        """
-        count = min(self.recipe.global_batch, self.micro_batch * ranks.count())
-        drawn = []
-        for sample in samples.longest(count):
-            last = len(sample.ids) - 2
-            anchors = torch.arange(last - self.recipe.anchors, last) + 1
-            drawn.append(Anchored(sample, anchors.clamp(min=min(sample.start, last))))
-        self.gradients(drawn)
-        size = sum(weight.numel() for weight in self.backend.weights.values())
-        held = {name: count / size for name, count in self.backend.held().items()}
-        states = [state["momentum"] for state in self.optimizers[0].state.values()]
-        held["optimizer state"] = sum(local(s).numel() for s in states) / sum(
-            map(torch.numel, states)
-        )
-        self.backend.publish()
-        return {name: max(each[name] for each in ranks.gather(held)) for name in held}
+        totals = ranks.total(torch.cat([mean_loss, reached]))
+        return totals[0], totals[1:]
 
     @torch.no_grad()
     def validate(self, samples: Sequence[Sample]) -> float | None:
         """The greedy acceptance length, replayed over fixed stretches of the answers."""
-        width, items, produced = max(2 * self.recipe.anchors, 32), [], []
+        width = max(2 * self.recipe.anchors, 32)
+        stretches = []
         for number, sample in enumerate(samples):
-            usable = torch.arange(sample.start, len(sample.ids) - 1)
-            span = width * max(1, STRETCHES // len(samples))
-            offset = 37 * number % max(1, len(usable) - span + 1)
-            items += [Anchored(sample, part) for part in usable[offset:][:span].split(width)]
-        for group in micro_batches(items, self.micro_batch):
-            lengths = self.backend.model(collate(group, self.features, self.guesses), True)
-            produced += lengths[lengths > 0].tolist()
-        totals = ranks.total(torch.tensor([sum(produced), len(produced)], device=self.device))
-        tokens, passes = totals.tolist()
+            usable = Anchored.everywhere(sample).anchors
+            length = width * max(1, VALIDATED_STRETCHES // len(samples))
+            offset = 37 * number % max(1, len(usable) - length + 1)  # all over the answers
+            anchors = usable[offset : offset + length]
+            stretches += [Anchored(sample, part) for part in anchors.split(width)]
+
+        totals = torch.zeros(2, dtype=torch.long, device=self.device)
+        for items in self._micro_batches(stretches):
+            produced = self.backend.model(self.collate(items), True)
+            totals += torch.stack([produced.sum(), produced.count_nonzero()])
+        tokens, passes = ranks.total(totals).tolist()
         return tokens / passes if passes else None
 
-    def diagnose(self, data: Mixture, step: int) -> str:
-        """Why this step was not finite."""
-        recipe, weights = self.recipe, self.backend.weights
-        drawn = draw_step(data, recipe.seed, step, recipe.global_batch, recipe.anchors)
-        groups = micro_batches(drawn, self.micro_batch)
-        batches = (collate(items, self.features, self.guesses) for items in groups)
-        sound = [bool(b.features.isfinite().all() & b.top_logits.isfinite().all()) for b in batches]
-        if ranks.anyone(not all(sound), self.device):
-            return "The target's own features or logits are not finite. Try --precision fp32."
-        sizes = {name: float(full_tensor(w.detach()).abs().max()) for name, w in weights.items()}
-        largest = max(sizes, key=lambda name: (sizes[name] != sizes[name], sizes[name]))
-        return (
-            f"The target's outputs are finite, and the draft's weights reach {sizes[largest]:.3g} "
-            f"in {largest}. Train into another --out with a lower --learning-rate."
-        )
+    def draw(self, data: Mixture, step: int) -> list[Anchored]:
+        recipe = self.recipe
+        return draw_step(data, recipe.seed, step, recipe.global_batch, recipe.anchors)
+
+    def collate(self, items: list[Anchored]) -> Batch:
+        return collate(items, self.features, self.guesses)
+
+    def _micro_batches(self, items: list[Anchored]) -> list[list[Anchored]]:
+        return micro_batches(items, self.execution.micro_batch)
+
+    def _set_precision(self) -> OverflowStatistics | None:
+        """Switch quantized layers on or off for this step. Now and then, count what they lose."""
+        step = self.state.step
+        steps = self.state.goal.count
+        is_on = steps is None or step < steps * (1 - self.execution.unquantized_finish)
+        for layer in self.quantized.values():
+            layer.enabled = is_on
+        if not (is_on and self.quantized):
+            return None
+        # Stochastic rounding draws from torch's generator, here and in both libraries.
+        torch.manual_seed(int(digest(self.recipe.seed, step, ranks.rank())[:15], 16))
+        if step % OVERFLOW_EVERY != 1:  # at step 0, the zero weights leave most gradients zero
+            return None
+        return OverflowStatistics(self.quantized, self.device)
+
+    def _settle_goal(self, step_seconds: float, budget: Budget) -> bool:
+        """Turn the budget into a count of steps, once enough of it is spent. True if it did."""
+        state = self.state
+        if state.goal.count is not None:
+            return False
+        clocks = ranks.gather((state.seconds, step_seconds, budget.left()))
+        spent, step_seconds, left = clocks[0]  # the main rank's decides for all
+        if spent < SETTLE_AT * (spent + left):
+            return False
+        state.goal = replace(state.goal, count=state.step + max(0, int(left / step_seconds)))
+        note(f"The budget allows {state.goal.count:,} steps.")
+        return True
+
+    def _keep_if_best(self, held_out: list[HeldOut], outputs: Outputs) -> float | None:
+        """Validate, and save the draft unless an earlier one was better."""
+        state = self.state
+        lengths = [self.validate(domain.samples) for domain in held_out]
+        weights = [domain.weight for domain, each in zip(held_out, lengths, strict=True) if each]
+        mean = fmean([each for each in lengths if each], weights) if weights else None
+
+        to_beat = state.best or 0
+        if state.step == state.goal.count and state.best_step > 0:  # its learning rate has fallen
+            to_beat *= 1 - VALIDATION_NOISE
+        if mean is None or mean >= to_beat:
+            state.best = mean
+            state.best_step = state.step
+            state.best_lengths = lengths
+            self._save_draft(outputs)
+        return mean
+
+    def _save_draft(self, outputs: Outputs) -> None:
+        weights = checkpoint.gather_on_main(self.backend.weights)
+        outputs.save_draft(self.state, self.student, weights)
+
+    def _save_checkpoint(self, outputs: Outputs) -> None:
+        tensors = checkpoint.contents(self.student, self.backend.weights, self.optimizers)
+        outputs.save_checkpoint(self.state, tensors)

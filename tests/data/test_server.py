@@ -12,7 +12,6 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from blockdraft.data import server as client
-from blockdraft.data.shards import Samples
 from blockdraft.errors import InputError
 from blockdraft.eval.served import read_counters
 from tests import tiny
@@ -89,7 +88,7 @@ def prepare(cli, server, target_folder, prompts, tmp_path):
 
 
 def contents(run):
-    return [(sample.ids.tolist(), sample.start, sample.cut) for sample in Samples([run / "data"])]
+    return [(sample.ids.tolist(), sample.start, sample.cut) for sample in tiny.stored_samples(run)]
 
 
 def test_a_flaky_server_gives_the_data_that_the_target_gives(

@@ -30,7 +30,7 @@ def test_fewer_draft_tokens_shorten_the_block_as_in_the_reference(
     _, ours = evaluate("--draft-tokens", 2, "--timed", 0)
     draft = reference.DFlash2DraftModel.from_pretrained(trained / "draft")
     model, produced = AutoModelForCausalLM.from_pretrained(target_folder), []
-    encode = Speculator.from_pretrained(None, target_folder)._pair.encode
+    encode = Speculator.from_pretrained(None, target_folder)._models.encode
     for n in range(3):
         ids, stops = torch.tensor([encode(f"Count to {n}" + "!" * n)]), [model.config.eos_token_id]
         found = reference.dflash_generate(
@@ -70,15 +70,19 @@ def test_a_batch_is_timed_beside_a_plain_batch(evaluate):
 
 def test_greedy_guesses_over_a_sampled_answer_replay_as_they_were_decoded(trained):
     speculator = Speculator.from_pretrained(trained / "draft")
-    pair, options = speculator._pair, {"verify": "tokenwise", "draft_temperature": 0, "chain": True}
-    prompts, counts = [pair.encode(f"Count to {n}" + "!" * n) for n in range(6)], set()
+    models, options = (
+        speculator._models,
+        {"verify": "tokenwise", "draft_temperature": 0, "chain": True},
+    )
+    prompts, counts = [models.encode(f"Count to {n}" + "!" * n) for n in range(6)], set()
     for prompt, result in zip(
         prompts, speculator.generate(prompts, 16, 0.3, seed=1, **options), strict=True
     ):
         sample = Sample(torch.tensor(prompt + result.tokens), len(prompt))
         # The loop shortens an answer's last blocks, and the replay does not.
         assert (
-            teacher_forced(pair.draft, pair.target, sample)[0].produced[:3] == result.produced[:3]
+            teacher_forced(models.draft, models.target, sample).answer.produced[:3]
+            == result.produced[:3]
         )
         counts |= set(result.produced[:3])
     assert {1, 4} <= counts

@@ -3,24 +3,23 @@ import json
 import pytest
 import torch
 
-from blockdraft.config import Sampling
 from blockdraft.data.shards import Sample
 from blockdraft.eval import estimate, replay
-from blockdraft.inference.loop import Request
-from blockdraft.inference.pair import Pair
+from blockdraft.inference.models import Models
+from blockdraft.inference.sequence import Request
 from tests import tiny
 
 
 @pytest.mark.parametrize("anchors", [5, 128])
 def test_the_estimate_has_the_passes_of_the_real_loop(trained, anchors, monkeypatch):
     monkeypatch.setattr(replay, "ANCHORS_AT_ONCE", anchors)
-    pair = Pair.load(str(trained / "draft"), None, "fp32", None, None)
-    requests = [Request(pair.encode(f"Count to {n}" + "!" * (n % 7)), 40) for n in range(8)]
+    models = Models.load(str(trained / "draft"), precision="fp32")
+    requests = [Request(models.encode(f"Count to {n}" + "!" * (n % 7)), 40) for n in range(8)]
     counts = set()
-    for real in pair.decoder(Sampling(), chain=True).answers(requests):
+    for real in models.chain_engine().generate(requests):
         prompt = real.request.prompt
         sample = Sample(torch.tensor(prompt + real.tokens), len(prompt))
-        answer, agreeing = estimate.teacher_forced(pair.draft, pair.target, sample)
+        answer, agreeing = estimate.teacher_forced(models.draft, models.target, sample)
         assert answer.produced[:-3] == real.produced[:-3]  # the loop shortens its last blocks
         assert (sum(answer.produced), all(agreeing)) == (sum(real.produced), True)
         counts |= set(answer.produced)

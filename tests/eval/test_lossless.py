@@ -2,15 +2,20 @@ import json
 from dataclasses import replace
 
 import pytest
-import torch
 
 from blockdraft.config import Sampling
+from blockdraft.eval.evaluation import seeded_requests
 from blockdraft.eval.lossless import distribution, equality, python_share
-from blockdraft.inference.loop import Decoder, Request
-from blockdraft.inference.rules import Coupled, Tokenwise, rule_for
+from blockdraft.inference.engine import Engine
+from blockdraft.inference.verification import RULES, Nodes, Tokenwise
 from tests import tiny
 
-REQUESTS = [Request(tiny.ids(6, seed).tolist(), 40, seed) for seed in range(24)]
+PROMPTS = [tiny.ids(6, seed).tolist() for seed in range(24)]
+
+
+def answered(target, sampling, draft=None):
+    engine = tiny.engine(target, draft, None, 24) if draft else Engine(target, max_batch_size=24)
+    return engine.generate(seeded_requests(PROMPTS, sampling, 40))
 
 
 @pytest.fixture
@@ -33,16 +38,13 @@ def test_a_sound_loop_passes_every_check(check, verify):
 
 
 def test_a_loop_that_keeps_wrong_guesses_fails_them_all(check, monkeypatch):
-    def credulous(self, logits, nodes, keys, lazy):
-        chosen = sound(self, logits, nodes, keys, False)
-        return (
-            torch.cat([nodes.tokens[:, 1:2].abs() // 2 * 2, chosen[:, 1:]], 1)
-            if chosen.shape[1] > 1
-            else chosen
-        )
+    def credulous(nodes, chosen):
+        if chosen.shape[1] > 1:  # the first guess stands if it is even
+            chosen[:, 0] = nodes.tokens[:, 1].abs() // 2 * 2
+        return sound(nodes, chosen)
 
-    sound = Coupled.verify
-    monkeypatch.setattr(Coupled, "verify", credulous)
+    sound = Nodes.path
+    monkeypatch.setattr(Nodes, "path", credulous)
     shown, results = check("--limit", 24, status=1)
     assert not any(each["passed"] for each in results["checks"].values())
     assert "FAIL  greedy chain" in shown
@@ -52,36 +54,35 @@ def test_a_loop_that_keeps_wrong_guesses_fails_them_all(check, monkeypatch):
 @pytest.mark.parametrize(("temperature", "passes"), [(1.0, True), (0.8, False), (1.25, False)])
 def test_the_distribution_test_notices_another_temperature(temperature, passes):
     target = tiny.target()
-    answers = Decoder(target, rule_for(Sampling(temperature))).answers(REQUESTS, 24)
+    answers = answered(target, Sampling(temperature))
     assert distribution(target, Sampling(1.0), answers)["passed"] == passes
 
 
-def test_the_distribution_test_notices_a_rule_that_accepts_too_much():
+def test_the_distribution_test_notices_a_rule_that_accepts_too_much(monkeypatch):
     class Lenient(Tokenwise):
         def verdict(self, p, q, ratios, test):
             return super().verdict(p, q, ratios * 1000, test)
 
     target, sampling = tiny.target(), Sampling(1.0, verify="tokenwise")
     for rule, passes in ((Tokenwise, True), (Lenient, False)):
-        answers = Decoder(target, rule(sampling), tiny.draft(target)).answers(REQUESTS, 24)
+        monkeypatch.setitem(RULES, "tokenwise", rule)
+        answers = answered(target, sampling, tiny.draft(target))
         assert distribution(target, sampling, answers)["passed"] == passes
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.8), Sampling(0.8, top_p=0.9)])
 def test_what_bf16_rounds_the_other_way_is_a_near_tie_and_other_changes_are_not(sampling):
     model = tiny.model(initializer_range=0.1).bfloat16()
-    target, rule = tiny.target(model), rule_for(sampling)
+    target = tiny.target(model)
     head = model.get_output_embeddings().weight.data
     head[::2] *= 1 + 2**-7  # by one step of bf16, as another order of sums would
-    plain = Decoder(target, rule).answers(REQUESTS, 24)
-    found = equality(
-        target, sampling, Decoder(tiny.target(model), rule).answers(REQUESTS, 24), plain
-    )
+    plain = answered(target, sampling)
+    found = equality(target, answered(tiny.target(model), sampling), plain)
     assert found["passed"]
     assert found["differences"]
     for tokens in (lambda own: own[:9], lambda own: [*own[:9], (own[9] + 1) % 256]):
         wrong = [replace(answer, tokens=tokens(answer.tokens)) for answer in plain]
-        differences = equality(target, sampling, wrong, plain)["differences"]
+        differences = equality(target, wrong, plain)["differences"]
         assert [(each["position"], each["near_tie"]) for each in differences] == [(9, False)] * 24
 
 

@@ -4,21 +4,19 @@ import numpy as np
 import pytest
 
 from blockdraft.budget import Budget
-from blockdraft.config import Sampling
-from blockdraft.eval.acceptance import acceptance, loops
-from blockdraft.eval.intervals import interval
+from blockdraft.eval.acceptance import acceptance, interval, loops
 from blockdraft.eval.measure import measure
 from blockdraft.eval.ties import first_difference
-from blockdraft.inference.loop import Answer, Decoder, Request
-from blockdraft.inference.rules import rule_for
+from blockdraft.inference.engine import Engine
+from blockdraft.inference.sequence import Request, Sequence
 from tests import tiny
 
 REQUEST = Request(tiny.ids(6).tolist(), 200)
 
 
 def test_acceptance_counts_verification_passes_and_leaves_out_the_prefill():
-    answers = [Answer(0, REQUEST, 0, [0] * 6, [4, 1]), Answer(1, REQUEST, 0, [0] * 4, [2, 1])]
-    assert acceptance(answers, block_size=4) == {
+    answers = [Sequence(REQUEST, 0, [0] * 6, [4, 1]), Sequence(REQUEST, 0, [0] * 4, [2, 1])]
+    assert acceptance(answers, guesses=3) == {
         "prompts": 2,
         "tokens": 10,
         "target_passes": 4,
@@ -27,13 +25,13 @@ def test_acceptance_counts_verification_passes_and_leaves_out_the_prefill():
         "acceptance_by_context": [{"up_to": 64, "target_passes": 4, "acceptance_length": 2.0}],
         "acceptance_by_position": [0.5, 0.25, 0.25],
     }
-    _, unclipped = acceptance(answers, block_size=64)["acceptance_length_interval"]
+    _, unclipped = acceptance(answers, guesses=63)["acceptance_length_interval"]
     assert unclipped == pytest.approx(2 * (2.5 / 1.5) ** (12.706 / 2), 1e-3)
 
 
 def test_a_pass_counts_under_the_length_of_its_context():
-    answer = Answer(0, Request([0] * 60, 99), 0, [0] * 12, [3, 1, 7])
-    assert acceptance([answer], 8)["acceptance_by_context"] == [
+    answer = Sequence(Request([0] * 60, 99), 0, [0] * 12, [3, 1, 7])
+    assert acceptance([answer], 7)["acceptance_by_context"] == [
         {"up_to": 64, "target_passes": 2, "acceptance_length": 2.0},
         {"up_to": 128, "target_passes": 1, "acceptance_length": 7.0},
     ]
@@ -56,29 +54,29 @@ def test_an_answer_loops_when_under_80_percent_of_its_windows_are_distinct(perio
 
 
 def test_plain_decoding_scores_exactly_one():
-    plain = Decoder(tiny.target(), rule_for(Sampling()))
-    result = measure("", plain, plain, [REQUEST], 0, Budget(None)).figures
+    plain = Engine(tiny.target())
+    result = measure("", plain, None, [REQUEST], 0, Budget(None)).figures
     assert (result["acceptance_length"], result["target_passes"]) == (1.0, 199)
 
 
 def test_a_difference_is_reported_with_the_gap_between_the_top_logits():
     model, tokens = tiny.model(), tiny.ids(5).tolist()
-    plain, ours = (Answer(0, REQUEST, 0, each) for each in (tokens, [*tokens[:3], 0, 0]))
+    plain, ours = (Sequence(REQUEST, 0, each) for each in (tokens, [*tokens[:3], 0, 0]))
     best, second = (
         model(tiny.ids(9).new_tensor([REQUEST.prompt + tokens[:3]])).logits[0, -1].topk(2)[0]
     )
-    found = first_difference(tiny.target(model), Sampling(), ours, plain)
+    found = first_difference(tiny.target(model), 1, ours, plain)
     gap = pytest.approx((best - second).item(), abs=1e-4)
-    assert found == {"position": 3, "logit_gap": gap, "near_tie": False}
+    assert found == {"prompt": 1, "position": 3, "logit_gap": gap, "near_tie": False}
 
 
 def test_in_bf16_the_report_lists_exactly_the_answers_that_differ():
     target = tiny.target(tiny.model(initializer_range=0.1).bfloat16())
-    decoder = Decoder(target, rule_for(Sampling()), tiny.draft(target))
+    engine = tiny.engine(target, tiny.draft(target))
     requests = [Request(tiny.ids(6, seed).tolist(), 200) for seed in range(2)]
-    ours, plain = decoder.answers(requests), Decoder(target, decoder.rule).answers(requests)
-    differing = [a.index + 1 for a, b in zip(ours, plain, strict=True) if a.tokens != b.tokens]
-    found = measure("", decoder, decoder, requests, None, Budget(None)).figures["differences"]
+    ours, plain = engine.generate(requests), Engine(target).generate(requests)
+    differing = [n + 1 for n in range(len(requests)) if ours[n].tokens != plain[n].tokens]
+    found = measure("", engine, None, requests, None, Budget(None)).figures["differences"]
     assert [each["prompt"] for each in found] == differing
     assert all(each["logit_gap"] < 0.1 and each["near_tie"] for each in found)
 

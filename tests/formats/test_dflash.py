@@ -10,11 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from blockdraft import InputError, Speculator
-from blockdraft.config import Sampling
 from blockdraft.formats.dflash import Origin, config_to_json, save_draft
 from blockdraft.formats.reading import load_draft, read_config
-from blockdraft.inference.loop import Decoder, Request
-from blockdraft.inference.rules import rule_for
+from blockdraft.inference.sequence import Request
 from tests import tiny
 
 YARN = {
@@ -51,10 +49,11 @@ def reference_result(draft, model, prompt, count, stop_ids=None):
 
 
 def assert_loops_agree(ours, theirs, model):
-    decoder, accepted = Decoder(tiny.target(model), rule_for(Sampling()), ours), 0
+    engine = tiny.engine(tiny.target(model), ours)
+    accepted = 0
     for seed in range(4):
         prompt = tiny.ids(7, seed, model.config.vocab_size).tolist()
-        (answer,) = decoder.answers([Request(prompt, 30)])
+        (answer,) = engine.generate([Request(prompt, 30)])
         assert (answer.tokens, answer.produced) == reference_result(theirs, model, prompt, 30)
         accepted += sum(answer.produced) - len(answer.produced)
     assert accepted >= 4
@@ -77,7 +76,7 @@ def test_the_reference_loads_a_trained_draft_and_accepts_the_same_tokens(trained
     model = AutoModelForCausalLM.from_pretrained(target_folder)
     speculator, longest = Speculator.from_pretrained(trained / "draft"), 0
     for text in ("Count to 1!", "Count to 9!!", "Something new"):
-        prompt = speculator._pair.encode(text)
+        prompt = speculator._models.encode(text)
         (ours,) = speculator.generate([prompt], max_new_tokens=24, chain=True)
         expected = reference_result(theirs, model, prompt, 24, [tiny.END])
         assert (ours.tokens, ours.produced) == expected

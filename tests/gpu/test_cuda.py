@@ -8,16 +8,14 @@ from accelerate.state import AcceleratorState
 from blockdraft.config import Sampling
 from blockdraft.data.mixture import Mixture
 from blockdraft.draft.attention import attend, block_sparse, visibility
-from blockdraft.inference.loop import Decoder, Request
-from blockdraft.inference.pair import for_decoding
-from blockdraft.inference.planner import Planner
-from blockdraft.inference.rules import rule_for
-from blockdraft.inference.step import Stepper
+from blockdraft.eval.evaluation import seeded_requests
+from blockdraft.inference.engine import Engine
+from blockdraft.inference.models import for_decoding
+from blockdraft.inference.planner import FixedTreePlanner
+from blockdraft.inference.sequence import Request
 from blockdraft.target.adapter import Target
-from blockdraft.train.backends import Backend, FullyShard
-from blockdraft.train.initialization import initialize
 from blockdraft.train.launch import Launch
-from blockdraft.train.trainer import Recipe, Trainer
+from blockdraft.train.state import Recipe
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -43,27 +41,30 @@ def test_block_sparse_attention_and_its_gradients_equal_the_dense_mask():
 @pytest.mark.parametrize("verify", ["coupled", "rejection"])
 @pytest.mark.parametrize("temperature", [0.0, 0.8])
 def test_decoding_gives_the_tokens_that_the_cpu_gives(temperature, verify):
-    rule, found = rule_for(Sampling(temperature, 0.9, verify=verify, repetition_penalty=1.1)), []
-    requests = [Request(tiny.ids(3 + seed, seed).tolist(), 24, seed) for seed in range(5)]
+    sampling = Sampling(temperature, 0.9, verify=verify, repetition_penalty=1.1)
+    requests = seeded_requests([tiny.ids(3 + n, n).tolist() for n in range(5)], sampling, 24)
+    found = []
     for device in ("cpu", "cuda"):
         target = tiny.target(tiny.model().double().to(device))
-        planner = Planner() if verify == "coupled" else None
-        decoder = Decoder(target, rule, tiny.draft(target).to(device), planner)
-        found.append([answer.tokens for answer in decoder.answers(requests, 3)])
-    assert decoder.idle.graphs.recorded
+        engine = tiny.models(target, tiny.draft(target).to(device)).engine(sampling, batch_size=3)
+        found.append([answer.tokens for answer in engine.generate(requests)])
+    assert engine.runner.graphs.recorded
     assert found[0] == found[1]
 
 
 def test_in_bf16_graphs_give_the_tokens_of_eager_steps():
-    target, found = tiny.target(tiny.model().to("cuda", torch.bfloat16)), []
-    draft, rule = for_decoding(tiny.draft(target), target), rule_for(Sampling(0.8))
+    target = tiny.target(tiny.model().to("cuda", torch.bfloat16))
+    draft = for_decoding(tiny.draft(target), target)
+    found = []
     for graphed in (False, True):
-        decoder = Decoder(target, rule, draft, Planner(nodes=16))
-        stepper = decoder.idle = Stepper(target, rule, (1, 1024), draft)
+        engine = tiny.engine(target, draft, FixedTreePlanner(16))
+        engine.runner.reserve(1, 1024)
+        graphs = engine.runner.graphs
         if not graphed:
-            stepper.graphs.run = lambda _, step, inputs: step(*(x.cuda() for x in inputs))
-        found.append(decoder.answers([Request(tiny.ids(6).tolist(), 300)])[0].tokens)
-    assert stepper.graphs.recorded
+            graphs.run = lambda _, step, inputs: step(*(x.cuda() for x in inputs))
+        (answer,) = engine.generate([Request(tiny.ids(6).tolist(), 300, Sampling(0.8))])
+        found.append(answer.tokens)
+    assert graphs.recorded
     assert found[0] == found[1]
 
 
@@ -73,30 +74,29 @@ def test_a_draft_learns_its_targets_answer(dtype, prompt, tmp_path):
     sizes = {"hidden_size": 64, "head_dim": 32, "max_position_embeddings": 10_000}
     target = tiny.target(tiny.model(**sizes, initializer_range=0.1).to("cuda", dtype))
     ids = tiny.ids(prompt).tolist()
-    (answer,) = Decoder(target, rule_for(Sampling())).answers([Request(ids, 70)])
+    (answer,) = Engine(target).generate([Request(ids, 70)])
     samples = [tiny.Sample(torch.tensor(ids + answer.tokens), prompt)]
-    student = tiny.student(target, block_size=8, layers=1)
-    features = tiny.features(student, tmp_path)
-    initialize(student, samples, features)
     recipe = Recipe(1, 64, 0.01, tiny.VOCABULARY, 0)
-    trainer = Trainer(Backend(student, Accelerator(), Launch()), features, recipe, 1)
+    shape = tiny.config(target, block_size=8, layers=1)
+    trainer = tiny.trainer(target, samples, recipe, tmp_path, 150, shape)
     before = trainer.validate(samples)
-    assert all(
-        trainer.step(Mixture([samples]), step, 150)["loss"] is not None for step in range(150)
-    )
+    assert all(trainer.step(Mixture([samples])).loss is not None for _ in range(150))
     assert trainer.validate(samples) > max(2, before)
 
 
 def test_over_nccl_fsdp2_with_a_sharded_target_trains_as_one_plain_process(tmp_path):
-    device, samples, losses = torch.device("cuda", 0), [tiny.sample(5, 30, n) for n in range(4)], []
+    device = torch.device("cuda", 0)
+    samples = [tiny.sample(5, 30, n) for n in range(4)]
+    recipe = Recipe(4, 8, 3e-3, 259, 0)
     accelerator = Accelerator()
+    losses = []
     torch.distributed.init_process_group("nccl", f"file://{tmp_path}/s", rank=0, world_size=1)
     try:
-        for kind in (Backend, FullyShard):
-            student = tiny.student(Target(tiny.model(), "tiny", device, kind is FullyShard))
-            features, recipe = tiny.features(student, tmp_path), Recipe(4, 8, 3e-3, 259, 0)
-            trainer = Trainer(kind(student, accelerator, Launch()), features, recipe, 2)
-            losses.append([trainer.step(Mixture([samples]), step, 8)["loss"] for step in range(8)])
+        for backend in ("ddp", "fsdp2"):
+            target = Target(tiny.model(), "tiny", device, sharded=backend == "fsdp2")
+            execution = {"micro_batch": 2, "launch": Launch(backend), "accelerator": accelerator}
+            trainer = tiny.trainer(target, samples, recipe, tmp_path, 8, **execution)
+            losses.append([trainer.step(Mixture([samples])).loss for _ in range(8)])
     finally:
         torch.distributed.destroy_process_group()
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)

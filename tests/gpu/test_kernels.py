@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from accelerate import Accelerator
 
 from blockdraft.config import QuantSettings
 from blockdraft.data.mixture import Mixture
@@ -11,10 +10,8 @@ from blockdraft.quant.emulation import Emulation
 from blockdraft.quant.health import disagreement, products
 from blockdraft.quant.kernels import capability_of, load_kernel, pick_library
 from blockdraft.quant.linear import QuantConfig
-from blockdraft.train.backends import Backend
-from blockdraft.train.launch import Launch
 from blockdraft.train.precision import QuantPlan
-from blockdraft.train.trainer import Recipe, Trainer
+from blockdraft.train.state import Recipe
 from tests import tiny
 
 pytestmark = [
@@ -59,11 +56,10 @@ def test_a_draft_of_odd_sizes_trains_as_under_emulation(kernel, library, format,
     target = tiny.target(tiny.model(hidden_size=72, head_dim=32).to("cuda", torch.bfloat16))
     samples, losses = [tiny.sample(5, 30 + n, n) for n in range(4)], []
     for settings in (QuantSettings(kernels=library), QuantSettings(emulate=True)):
-        student = tiny.student(target)
-        QuantPlan.of(student.draft, format, settings, target.device).apply(student.draft)
-        student.draft.recompute = True
-        features, recipe = tiny.features(student, tmp_path), Recipe(4, 7, 0.01, tiny.VOCABULARY, 0)
-        trainer = Trainer(Backend(student, Accelerator(), Launch()), features, recipe, 2)
-        losses.append([trainer.step(Mixture([samples]), step, 30)["loss"] for step in range(30)])
+        plan = QuantPlan.of(tiny.draft(target), format, settings, target.device)
+        recipe = Recipe(4, 7, 0.01, tiny.VOCABULARY, 0)
+        execution = {"micro_batch": 2, "recompute": True, "quantization": plan}
+        trainer = tiny.trainer(target, samples, recipe, tmp_path, 30, **execution)
+        losses.append([trainer.step(Mixture([samples])).loss for _ in range(30)])
     assert losses[0][-1] < 0.9 * losses[0][0]
     assert losses[0] == pytest.approx(losses[1], rel=0.05)

@@ -4,11 +4,16 @@ from itertools import zip_longest
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.decoders import ByteFallback
+from tokenizers.models import BPE
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from blockdraft import InputError, Speculator
 from blockdraft.config import Sampling
-from blockdraft.inference.loop import Request
+from blockdraft.inference.sequence import Request
+from blockdraft.inference.text import Detokenizer
+from blockdraft.target.chat import Chat
 from tests import tiny
 
 
@@ -52,6 +57,16 @@ def test_a_stream_and_a_stop_string_give_the_text_of_a_whole_answer(speculator, 
     assert "".join(speculator.stream("Count to 3!!!", 30, stop=stop, **options)) == cut.text
 
 
+def test_a_stream_survives_bytes_that_change_how_earlier_ones_read():
+    """With byte fallback, one bad byte turns the character before it into replacement marks."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    core = Tokenizer(BPE(vocabulary, [], byte_fallback=True))
+    core.decoder = ByteFallback()
+    detokenizer = Detokenizer(Chat(PreTrainedTokenizerFast(tokenizer_object=core)))
+    pieces = [detokenizer.step(token) for token in (0xC3, 0xA9, 0xFF, 256, 256)]
+    assert pieces == ["", "é", "", "a", "a"]
+
+
 def test_two_streams_can_be_read_in_turns(speculator):
     streams = [speculator.stream(prompt, 16) for prompt in ("Hi", "Count to 4")]
     texts = ["".join(pieces) for pieces in zip(*zip_longest(*streams, fillvalue=""), strict=True)]
@@ -72,8 +87,10 @@ def test_the_shortlist_is_optional_and_a_wrong_one_is_named(speculator, trained,
     folder = shutil.copytree(trained / "draft", tmp_path / "draft")
     (expected,) = speculator.generate(["Hi"], 8)
     (folder / "shortlist.json").write_text('{"tokens": [5, 9, 200]}')
-    pair = Speculator.from_pretrained(folder)._pair
-    first = next(pair.decoder(Sampling()).updates([Request(pair.encode("Hi"), 8)]))
+    models = Speculator.from_pretrained(folder)._models
+    engine = models.engine(Sampling())
+    first = engine.submit(Request(models.encode("Hi"), 8))
+    engine.step()
     assert [sorted(slot) for slot in first.lattice.candidates] == [[5, 9, 200]] * 3
     (folder / "shortlist.json").unlink()
     assert Speculator.from_pretrained(folder).generate(["Hi"], 8)[0].tokens == expected.tokens

@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft.config import Sampling
-from blockdraft.inference.copying import History
-from blockdraft.inference.costs import Costs
-from blockdraft.inference.lattice import Lattice
-from blockdraft.inference.odds import WITHOUT_DRAFT, Odds, options_from
-from blockdraft.inference.planner import Planner, Start
-from blockdraft.inference.tree import Sources, Tree, grow
+from blockdraft.inference.acceptance_model import WITHOUT_DRAFT, AcceptanceModel, gather_evidence
+from blockdraft.inference.costs import CostTable
+from blockdraft.inference.lookup import NgramLookup
+from blockdraft.inference.planner import AdaptivePlanner
+from blockdraft.inference.proposer import Lattice
+from blockdraft.inference.sequence import Request, Sequence
+from blockdraft.inference.tree import Tree, TreeBuilder
 
 SAMPLED = Sampling(1.0)
 
@@ -24,7 +25,10 @@ def lattice_of(seed, sureness=1.0, others=-99.0, noise=0.0, sampling=SAMPLED):
 
 
 def trusting():
-    return Odds([1.0, 0, -99, -99, *[0.0] * 7])
+    """It takes the draft's probabilities as they are."""
+    builder = TreeBuilder()
+    builder.with_draft = AcceptanceModel([1.0, 0, -99, -99, *[0.0] * 7])
+    return builder
 
 
 def paths(tree):
@@ -36,19 +40,21 @@ def paths(tree):
 
 @given(st.integers(0, 999), st.integers(1, 30))
 def test_a_tree_holds_the_likeliest_paths_under_its_budget(seed, width):
-    lattice, chances = lattice_of(seed, 3), {}
+    lattice, probabilities = lattice_of(seed, 3), {}
     for places in (each for depth in (1, 2, 3) for each in product(range(3), repeat=depth)):
         steps = zip(range(3), (0, *places), places, strict=False)
         path = tuple(3 * slot + place for slot, place in enumerate(places))
-        chances[path] = np.exp(sum(lattice.log_chances[step] for step in steps))
-    tree = grow(Tree([0]), Sources(lattice, None, trusting(), Odds()), width, 3, 0)
-    assert paths(tree) == sorted(chances, key=chances.get, reverse=True)[: width - 1]
-    assert tree.chances[1:] == pytest.approx([chances[path] for path in paths(tree)])
+        probabilities[path] = np.exp(sum(lattice.log_probabilities[step] for step in steps))
+    tree = trusting().grow(Tree([0]), lattice, None, width=width, max_depth=3)
+    assert paths(tree) == sorted(probabilities, key=probabilities.get, reverse=True)[: width - 1]
+    assert [node.probability for node in tree.estimates[1:]] == pytest.approx(
+        [probabilities[path] for path in paths(tree)]
+    )
 
 
 def test_known_noise_decides_which_candidates_enter_the_tree():
     lattice = lattice_of(0, noise=np.array([0, 0, 9.0]))
-    tree = grow(Tree([0]), Sources(lattice, None, Odds(), Odds()), 4, 3, 0)
+    tree = TreeBuilder().grow(Tree([0]), lattice, None, width=4, max_depth=3)
     assert tree.tokens == [0, 2, 5, 8]
 
 
@@ -57,44 +63,46 @@ def test_a_chain_keeps_to_the_filters():
     assert lattice_of(0, noise=noise).chain() == [2, 2, 2]
     narrow = lattice_of(0, noise=noise, sampling=Sampling(1.0, top_k=1))
     assert narrow.chain() == lattice_of(0, sampling=Sampling()).chain() != [2, 2, 2]
-    assert (narrow.chances(narrow.chain()).max(axis=-1) == 1).all()
+    assert (narrow.probabilities(narrow.chain()).max(axis=-1) == 1).all()
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 30))
-def test_the_history_finds_the_longest_match_before_each_continuation(tokens, cut):
-    history, expected = History(tokens[:cut]), {}
-    history.extend(tokens[cut:])
+def test_the_lookup_finds_the_longest_match_before_each_continuation(tokens, cut):
+    lookup, expected = NgramLookup(tokens[:cut]), {}
+    lookup.extend(tokens[cut:])
     for end in range(1, len(tokens)):
         length = max(
             n for n in range(end + 1) if tokens[end - n : end] == tokens[len(tokens) - n :]
         )
         if length:
             expected[tokens[end]] = max(length, expected.get(tokens[end], 0))
-    found = history.continuations(history.matches)
+    found = lookup.continuations(lookup.matches)
     assert {token: length for token, (length, _) in found.items()} == expected
 
 
-def test_a_copy_joins_the_drafts_tree_and_outruns_its_block():
-    history = History([*range(20, 40), 0, 3, 6, *range(50, 70), *range(20, 40)])
-    sources = Sources(lattice_of(0), history, Odds(), Odds(list(WITHOUT_DRAFT)))
-    found = paths(grow(Tree([39]), sources, 64, 8, 0))
+def test_a_looked_up_continuation_joins_the_drafts_tree_and_outruns_its_block():
+    lookup = NgramLookup([*range(20, 40), 0, 3, 6, *range(50, 70), *range(20, 40)])
+    found = paths(TreeBuilder().grow(Tree([39]), lattice_of(0), lookup, width=64, max_depth=8))
     assert (0, 3, 6, 50, 51, 52) in found
     assert len(set(found)) == len(found)
     assert {(1,), (2,)} & set(found)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.9])
-def test_the_odds_of_a_match_follow_how_often_it_is_accepted(rate):
-    odds, options = Odds(list(WITHOUT_DRAFT)), options_from(None, {7: (3, 1.0)}, True)
+def test_the_probability_of_a_match_follows_how_often_it_is_accepted(rate):
+    model, evidence = AcceptanceModel(WITHOUT_DRAFT), gather_evidence(None, {7: (3, 1.0)}, True)
     for taken in np.random.default_rng(0).choice([7, 8], 1500, p=[rate, 1 - rate]):
-        odds.learn(options, taken)
-    assert odds.chances(options)[7] == pytest.approx(rate, abs=0.07)
+        model.learn(evidence, taken)
+    assert model.probabilities(evidence)[7] == pytest.approx(rate, abs=0.07)
 
 
-def test_the_budget_grows_with_confidence_and_shrinks_with_cost_and_batch():
+def test_the_width_grows_with_confidence_and_shrinks_with_cost_and_batch():
     def width(slope, others, rows=1):
-        planner = Planner(costs=Costs((1, 65), (1.0, 1 + 64 * slope), 0.1, 4))
-        return planner.plan([Start(0, 99, lattice_of(0, 5, others), None)] * rows, False).width
+        planner = AdaptivePlanner(lambda _: CostTable((1, 65), (1.0, 1 + 64 * slope), 0.1, 4))
+        lattice = lattice_of(0, 5, others)
+        sequences = [Sequence(Request([0], 100), 99, [0], lattice=lattice) for _ in range(rows)]
+        _, width = planner.plan(sequences, may_branch=True)
+        return width
 
     assert width(0.001, 0) > width(0.05, 0) > width(0.05, 5) > width(0.05, 20) == 1
     assert width(0.05, 0, rows=1) > width(0.05, 0, rows=16)

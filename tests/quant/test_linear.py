@@ -76,12 +76,12 @@ def test_overflow_statistics_count_what_is_lost_and_a_warning_names_the_layer():
     assert shares["fc/input/flushed"] == 60 / 64
     assert shares["fc/input/saturated"] == pytest.approx(1 / 64, abs=1e-5)
     assert shares["fc/gradient/flushed"] == shares["fc/gradient/saturated"] == 0
-    alarms, figures = Alarms(), {"loss": 1.0, "health": shares}
-    (warning,) = alarms.warnings(figures)
+    alarms = Alarms()
+    (warning,) = alarms.warnings(1.0, shares)
     assert "94% of the input values of fc are flushed" in warning
-    assert not alarms.warnings(figures)
+    assert not alarms.warnings(1.0, shares)
 
 
 def test_what_a_sound_nvfp4_run_loses_raises_no_warning():
     health = {"down_proj/input/flushed": 0.63, "down_proj/weight/saturated": 0.04}
-    assert not Alarms().warnings({"loss": 1.0, "health": health})
+    assert not Alarms().warnings(1.0, health)

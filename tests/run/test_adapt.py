@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from blockdraft.formats.dflash import stored_config, stored_tensors, write
 from blockdraft.formats.reading import load_draft
-from blockdraft.inference.proposer import Proposer
+from blockdraft.inference.proposer import DraftProposer
 from blockdraft.target.cache import KVCache, Span
 from tests import tiny
 
@@ -23,12 +23,13 @@ def published(folder, architecture):
 
 
 def proposal(folder):
-    proposer = Proposer(load_draft(str(folder)), tiny.target(), KVCache(1, 32))
+    proposer = DraftProposer(load_draft(str(folder)), tiny.target())
+    cache = KVCache(1, 32)
     generator, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
     features = torch.randn(1, 9, proposer.draft.fc.in_features, generator=generator)
-    proposer.observe(features, Span.at(0, [0], 9, cpu))
+    proposer.observe(features, Span.at(0, [0], 9, cpu), cache)
     span = Span.at(0, [9], 4, cpu)
-    inputs = torch.tensor([7]), span.slots[:, 0], span, torch.tensor([4])
+    inputs = torch.tensor([7]), span.slots[:, 0], torch.tensor([3]), span, cache
     return proposer.states(*inputs), proposer.propose(*inputs)
 
 

@@ -5,7 +5,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from blockdraft import Speculator
-from blockdraft.data.shards import Samples
 from blockdraft.formats.reading import read_config
 from tests import tiny
 
@@ -81,7 +80,7 @@ def test_a_trained_draft_gives_the_text_of_transformers_generate(name, cli, prom
 
     model = AutoModelForCausalLM.from_pretrained(target, attn_implementation="eager")
     speculator = Speculator.from_pretrained(run / "draft")
-    asked = [sample.prompt for sample in Samples([run / "data"])] + [tiny.ids(2).tolist()]
+    asked = [sample.prompt for sample in tiny.stored_samples(run)] + [tiny.ids(2).tolist()]
     expected = [tiny.reference_answer(model, prompt, 4 * WINDOW) for prompt in asked]
     assert max(map(len, expected)) > 2 * WINDOW
     for way in ({"chain": True}, {"tree_nodes": 4}):

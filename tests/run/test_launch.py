@@ -16,7 +16,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from blockdraft.data.shards import Samples
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -167,7 +166,7 @@ def test_a_whole_run_and_eval_with_a_sharded_target_equal_those_of_one_process(
     out, err = launch("ddp", *flags, runs[1], "--shard-target")
     assert (out.count("acceptance length"), err.count("sharded 2 ways")) == (1, 1)
     assert len(list(runs[1].glob("data/shard-*-1.arrow"))) == 2
-    one, two = ([sample.ids.tolist() for sample in Samples([run / "data"])] for run in runs)
+    one, two = ([sample.ids.tolist() for sample in tiny.stored_samples(run)] for run in runs)
     assert one == two
     assert_same_training(*runs)
 

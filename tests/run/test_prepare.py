@@ -4,7 +4,6 @@ import shutil
 import pytest
 from transformers import AutoModelForCausalLM
 
-from blockdraft.data.shards import Samples
 from tests import tiny
 
 ALTERNATING = (
@@ -23,7 +22,7 @@ def prepare(cli, target_folder, prompts, tmp_path):
 
 
 def samples(run):
-    return [each for held_out in (False, True) for each in Samples([run / "data"], held_out)]
+    return [each for held_out in (False, True) for each in tiny.stored_samples(run, held_out)]
 
 
 def contents(run):
@@ -110,7 +109,7 @@ def test_data_that_an_earlier_release_read_in_another_way_stays_and_trains(prepa
     prepare("--max-prompts", 9, "--max-new-tokens", 4)
     path = tmp_path / "run/data/manifest.json"
     stored = json.loads(path.read_text())
-    del stored["settings"]["readers"]
+    stored["settings"]["readers"] -= 1
     stored["settings"]["data"] = "of another order"
     path.write_text(json.dumps(stored))
     assert "stays as it is" in prepare("--max-prompts", 20).err

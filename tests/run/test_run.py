@@ -1,4 +1,6 @@
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 from transformers import (
@@ -8,6 +10,7 @@ from transformers import (
 
 from blockdraft import Speculator
 from blockdraft.config import DEFAULT_TARGET
+from blockdraft.train.trainer import Trainer
 from tests import tiny
 
 
@@ -15,8 +18,23 @@ def stored(run):
     return {path: path.read_bytes() for path in run.rglob("[!.]*") if path.is_file()}
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """Time stands still, but for one second in each training step."""
+    clock = SimpleNamespace(seconds=0.0)
+    step = Trainer.step
+
+    def slow_step(self, data):
+        clock.seconds += 1
+        return step(self, data)
+
+    monkeypatch.setattr(Trainer, "step", slow_step)
+    monkeypatch.setattr(time, "monotonic", lambda: clock.seconds)
+    return clock
+
+
 def test_a_budget_becomes_counts_once_and_a_larger_one_continues(
-    cli, target_folder, prompts, tmp_path
+    cli, clock, target_folder, prompts, tmp_path
 ):
     def run(minutes):
         flags = "--target", target_folder, "--data", prompts, "--max-new-tokens", 8
@@ -24,13 +42,13 @@ def test_a_budget_becomes_counts_once_and_a_larger_one_continues(
         assert "held_out" in shown.out
         return json.loads((tmp_path / "run.json").read_text())["train"]["steps"]
 
-    steps, files = run(0.02), stored(tmp_path)
-    assert {"report.json", "report.html", "model.safetensors", "metrics.jsonl"} <= {
-        path.name for path in files
-    }
-    assert run(0.02) == steps
+    assert run(0.5) == 27  # 7% of the budget is kept for eval and for what cannot be timed
+    files = stored(tmp_path)
+    names = {path.name for path in files}
+    assert {"report.json", "report.html", "model.safetensors", "metrics.jsonl"} <= names
+    assert run(0.5) == run(0.25) == 27
     assert stored(tmp_path) == files
-    assert run(0.1) > steps
+    assert run(1) == clock.seconds == 55
 
 
 @pytest.mark.slow

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from blockdraft.config import Sampling
 from blockdraft.draft.attention import attend, block_sparse, visibility
-from blockdraft.inference.loop import Decoder, Request
-from blockdraft.inference.rules import rule_for
+from blockdraft.inference.engine import Engine
+from blockdraft.inference.sequence import Request
 from blockdraft.target.trace import Trace, traces
 from tests import tiny
 
@@ -16,10 +15,10 @@ LONG = {"max_position_embeddings": 2048, "initializer_range": 0.1}
 )
 def test_a_prompt_of_several_chunks_gives_the_tokens_and_features_of_one_pass(family, window):
     model, ids = tiny.model(family, **LONG, **window), tiny.ids(1100)
-    target, rule = tiny.target(model), rule_for(Sampling())
+    target = tiny.target(model)
     expected = tiny.reference_answer(model, ids.tolist(), 6)
-    for decoder in (Decoder(target, rule, tiny.draft(target)), Decoder(target, rule, record=(1,))):
-        (answer,) = decoder.answers([Request(ids.tolist(), 6)])
+    for engine in (tiny.engine(target, tiny.draft(target)), Engine(target, trace_taps=(1,))):
+        (answer,) = engine.generate([Request(ids.tolist(), 6)])
         assert answer.tokens == expected
 
     wanted = [(ids, torch.tensor([3, 1099])), (ids, torch.tensor([700]))]

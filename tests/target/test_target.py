@@ -1,10 +1,8 @@
 import pytest
 import torch
 
-from blockdraft.config import Sampling
 from blockdraft.errors import InputError
-from blockdraft.inference.loop import Decoder, Request
-from blockdraft.inference.rules import rule_for
+from blockdraft.inference.sequence import Request
 from blockdraft.target.adapter import PREFILL_CHUNK
 from blockdraft.target.cache import Span
 from blockdraft.target.identity import Identity
@@ -30,8 +28,8 @@ def test_greedy_output_with_a_draft_equals_transformers_generate(family):
     model = tiny.model(family, **FAMILIES[family])
     target = tiny.target(model)
     prompts = [tiny.ids(length, seed=length).tolist() for length in (1, 9, 4)]
-    decoder = Decoder(target, rule_for(Sampling()), tiny.draft(target))
-    answers = decoder.answers([Request(prompt, 20) for prompt in prompts], batch_size=2)
+    engine = tiny.engine(target, tiny.draft(target), batch_size=2)
+    answers = engine.generate([Request(prompt, 20) for prompt in prompts])
     assert [a.tokens for a in answers] == [tiny.reference_answer(model, p, 20) for p in prompts]
 
 

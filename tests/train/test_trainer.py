@@ -2,56 +2,56 @@ import copy
 
 import pytest
 import torch
-from accelerate import Accelerator
 
-from blockdraft.config import Sampling
 from blockdraft.data.batches import Anchored
-from blockdraft.data.shards import Sample, Samples
+from blockdraft.data.shards import Sample
 from blockdraft.eval.acceptance import acceptance
-from blockdraft.inference.loop import Decoder, Request
-from blockdraft.inference.rules import rule_for
+from blockdraft.inference.sequence import Request
 from blockdraft.train import optimizer
-from blockdraft.train.backends import Backend
-from blockdraft.train.launch import Launch
+from blockdraft.train.dry_run import dry_run
 from blockdraft.train.optimizer import Muon, learning_rate_factor, orthogonalize
-from blockdraft.train.trainer import Recipe, Trainer
+from blockdraft.train.state import Recipe
 from tests import tiny
 
 
-def trainer_for(student, folder, micro_batch=4, anchors=4):
-    backend = Backend(student, Accelerator(cpu=True), Launch())
+def trainer_for(target, folder, micro_batch=4, anchors=4):
+    samples = [Sample(tiny.ids(12, 0, 6), 3)]
     recipe = Recipe(4, anchors, 0.02, tiny.VOCABULARY, 0)
-    return Trainer(backend, tiny.features(student, folder), recipe, micro_batch)
+    trainer = tiny.trainer(target, samples, recipe, folder, micro_batch=micro_batch)
+    tiny.shaken(trainer.student)
+    return trainer
 
 
 def gradients(order, micro_batch, folder):
-    student = tiny.shaken(tiny.student(tiny.target()))
+    trainer = trainer_for(tiny.target(), folder, micro_batch)
     drawn = [Anchored(tiny.sample(3, 9, i), torch.arange(3, 3 + (1, 1, 4, 4)[i])) for i in order]
-    totals = trainer_for(student, folder, micro_batch).gradients(drawn)
-    return totals, [weight.grad for weight in student.parameters()]
+    totals = trainer.gradients(drawn)
+    return totals, [weight.grad for weight in trainer.student.parameters()]
 
 
 def test_validation_gives_the_acceptance_length_of_real_decoding(tmp_path):
-    target, rule = tiny.target(tiny.model(vocab_size=6)), rule_for(Sampling())
-    student = tiny.shaken(tiny.student(target))
-    draft = student.folded(dict(student.named_parameters()))
-    requests = [Request(tiny.ids(3 + n, n, 6).tolist(), 200) for n in range(3)]
-    answers = Decoder(target, rule, draft).answers(requests)
-    samples = [Sample(torch.tensor(a.request.prompt + a.tokens), 3 + a.index) for a in answers]
-    expected = acceptance(answers, 4)["acceptance_length"]
+    target = tiny.target(tiny.model(vocab_size=6))
+    trainer = trainer_for(target, tmp_path, anchors=100)
+    draft = trainer.student.folded(trainer.backend.weights).requires_grad_(False)
+    prompts = [tiny.ids(3 + n, n, 6).tolist() for n in range(3)]
+    answers = tiny.engine(target, draft).generate(Request(prompt, 200) for prompt in prompts)
+    samples = [
+        Sample(torch.tensor(a.request.prompt + a.tokens), len(a.request.prompt)) for a in answers
+    ]
+    expected = acceptance(answers, 3)["acceptance_length"]
     assert expected > 1.1
     # Only the last block of an answer differs: decoding shortens it.
-    assert trainer_for(student, tmp_path, anchors=100).validate(samples) == pytest.approx(
-        expected, abs=0.02
-    )
+    assert trainer.validate(samples) == pytest.approx(expected, abs=0.02)
 
 
-def test_the_rehearsal_takes_the_longest_answers_and_changes_nothing(prepared, tmp_path):
-    samples, student = Samples([prepared / "data"]), tiny.student(tiny.target())
+def test_the_dry_run_takes_the_longest_answers_and_changes_nothing(prepared, tmp_path):
+    samples = tiny.stored_samples(prepared)
     lengths = sorted((len(sample.ids) for sample in samples), reverse=True)
     assert [len(sample.ids) for sample in samples.longest(4)] == lengths[:4]
+    trainer = trainer_for(tiny.target(), tmp_path)
+    student = trainer.student
     before = copy.deepcopy(student.state_dict())
-    assert set(trainer_for(student, tmp_path).rehearse(samples).values()) == {1}
+    assert set(dry_run(trainer, samples).values()) == {1}
     torch.testing.assert_close(student.state_dict(), before, atol=0, rtol=0)
     assert all(weight.grad is None for weight in student.parameters())
 

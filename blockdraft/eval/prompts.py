@@ -2,23 +2,21 @@
 
 import math
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import islice
 from pathlib import Path
 
 from blockdraft.config import ColumnSettings, Selection
 from blockdraft.console import note
 from blockdraft.data.encoding import encode_logged, encode_prompt
-from blockdraft.data.shards import Sample, Samples
+from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
-from blockdraft.run.domains import data_folder, stored_folders
 from blockdraft.sources.example import Conversation, Example, Skips
 from blockdraft.sources.reading import read_source
 from blockdraft.sources.turns import Turns
 from blockdraft.target.chat import Chat, Refused
-from blockdraft.train import checkpoint
 
 HELD_OUT = "held_out"
 NO_LABEL = "(none)"
@@ -37,8 +35,10 @@ def examples_of(conversations: Iterable[Conversation], all_turns: bool) -> Itera
 def grouped(examples: Iterable[Example], field: str, most: float) -> dict[str, list[Example]]:
     groups: dict[str, list[Example]] = {}
     for example in examples:
-        group = groups.setdefault((example.conversation.label or NO_LABEL)[:LONGEST_LABEL], [])
-        group += [example] * (len(group) < most)
+        label = (example.conversation.label or NO_LABEL)[:LONGEST_LABEL]
+        group = groups.setdefault(label, [])
+        if len(group) < most:
+            group.append(example)
         if len(groups) > MOST_GROUPS:
             raise InputError(
                 f"--group-by {field} has over {MOST_GROUPS} values by "
@@ -51,38 +51,40 @@ def grouped(examples: Iterable[Example], field: str, most: float) -> dict[str, l
     return dict(sorted(groups.items()))
 
 
+def split_name(entry: str) -> tuple[str | None, str]:
+    """[NAME=]PATH. A file's own name may hold the sign too."""
+    name, sign, path = entry.partition("=")
+    return (name, path) if sign and not Path(entry).exists() else (None, entry)
+
+
 def read_prompt_files(selection: Selection, columns: ColumnSettings) -> dict[str, list[Example]]:
     """Each [NAME=]FILE under its name, or else its stem."""
     sources: dict[str, str] = {}
-    for option in selection.prompts or []:
-        name, named, source = option.partition("=")
-        if not named or Path(option).exists():
-            name, source = Path(option.removesuffix(".gz")).stem or option, option
+    for entry in selection.prompts or []:
+        name, source = split_name(entry)
+        if name is None:
+            name = Path(source.removesuffix(".gz")).stem or source
         if name in sources or (name == HELD_OUT and selection.run):
             raise InputError(f"Two sets of prompts are named {name}. Name one as NAME={source}.")
         sources[name] = source
-    domains: dict[str, list[Example]] = {}
+
     field = selection.group_by
-    most = selection.limit and SPARE * max(selection.limit, 100)
+    most = SPARE * max(selection.limit, 100) if selection.limit else None
+    domains: dict[str, list[Example]] = {}
     for name, source in sources.items():
         skips = Skips()
-        found = examples_of(read_source(source, columns, False, skips, field), selection.all_turns)
+        conversations = read_source(source, columns, False, skips, field)
+        examples = examples_of(conversations, selection.all_turns)
         if field:
             prefix = f"{name}/" if len(sources) > 1 or selection.run else ""
-            own = {prefix + k: v for k, v in grouped(found, field, most or math.inf).items()}
+            groups = grouped(examples, field, most or math.inf)
+            own = {prefix + label: group for label, group in groups.items()}
         else:
-            own = {name: list(islice(found, most))}
-        note(f"{source}: {skips.summary(f'{sum(map(len, own.values())):,} prompts')}")
+            own = {name: list(islice(examples, most))}
+        count = sum(len(group) for group in own.values())
+        note(f"{source}: {skips.summary(f'{count:,} prompts')}")
         domains |= own
     return domains
-
-
-def held_out_samples(run: Path) -> list[Sample]:
-    """Those of the data that the run trained on, which may be other runs'. Domains take turns."""
-    found = checkpoint.latest(run / "checkpoints")
-    folders = [data_folder(name) for name in stored_folders(run, found[1].data if found else [])]
-    turns = zip_longest(*(Samples([folder], held_out=True) for folder in folders))
-    return [sample for turn in turns for sample in turn if sample]
 
 
 @dataclass(frozen=True)
@@ -93,17 +95,16 @@ class Prompts:
     limit: int | None
 
     @classmethod
-    def read(cls, selection: Selection, columns: ColumnSettings) -> "Prompts":
-        draft, held_out = selection.draft, []
-        if selection.group_by and not selection.prompts:
-            raise InputError("--group-by splits a file. Name one with --prompts.")
-        if selection.run:
-            folder = Path(selection.run).expanduser()
-            draft, held_out = draft or str(folder / "draft"), held_out_samples(folder)
-            if not held_out and not selection.prompts:
-                raise InputError(f"{folder} holds nothing out. Name files with --prompts.")
+    def read(
+        cls, selection: Selection, columns: ColumnSettings, held_out: Sequence[Sample] = ()
+    ) -> "Prompts":
         files = read_prompt_files(selection, columns)
-        return cls(draft, held_out[: selection.limit], files, selection.limit)
+        return cls(selection.draft, list(held_out[: selection.limit]), files, selection.limit)
+
+    @property
+    def has_answers(self) -> bool:
+        logged = (example.answer for examples in self.files.values() for example in examples)
+        return bool(self.held_out) or any(logged)
 
     def encoded(self, chat: Chat, max_length: int) -> dict[str, list[list[int]]]:
         domains = self._samples(partial(encode_prompt, chat=chat, max_length=max_length))
@@ -120,7 +121,8 @@ class Prompts:
         return self._samples(encode)
 
     def _samples(self, encode: Callable[[Example], Sample]) -> dict[str, list[Sample]]:
-        domains, skips = {HELD_OUT: self.held_out}, Skips()
+        domains = {HELD_OUT: self.held_out}
+        skips = Skips()
         for name, examples in self.files.items():
             samples = domains[name] = []
             for example in examples:

@@ -7,28 +7,30 @@ as wide as the block, and drafts again; its time includes growing the tree.
 
 import argparse
 import json
-from functools import partial
 from statistics import median
 
 import torch
-from throughput import QWEN3_8B, TINY, random_target, seconds
 
-from blockdraft.config import DraftSettings, Sampling
+from blockdraft.config import DraftSettings
 from blockdraft.draft.config import derive_config
 from blockdraft.draft.network import Draft
-from blockdraft.inference.loop import Decoder, Request
-from blockdraft.inference.pair import for_decoding
-from blockdraft.inference.planner import Planner
-from blockdraft.inference.rules import rule_for
+from blockdraft.eval.benchmarking import QWEN3_8B, TINY, random_target, seconds
+from blockdraft.inference.engine import Engine
+from blockdraft.inference.models import for_decoding
+from blockdraft.inference.planner import FixedTreePlanner
+from blockdraft.inference.proposer import DraftProposer
+from blockdraft.inference.sequence import Request
 from blockdraft.target.loading import default_device
 
 BYTES_PER_SECOND = {"H100 PCIe": 2e12, "H100 NVL": 3.9e12, "H100": 3.35e12, "H200": 4.8e12}
+LONGEST_STEP = 16  # tokens, so that the answer outlasts the timing
 WARM_STEPS = 4  # the prefill, an eager step, the recording and a replay
 
 
-def step_seconds(decoder: Decoder, prompt: list[int], steps: int) -> float:
-    updates = decoder.updates([Request(prompt, (WARM_STEPS + steps) * decoder.block_size)])
-    times = [seconds(partial(next, updates)) for _ in range(WARM_STEPS + steps)]
+def step_seconds(engine: Engine, prompt: list[int], steps: int) -> float:
+    sequence = engine.submit(Request(prompt, (WARM_STEPS + steps) * LONGEST_STEP))
+    times = [seconds(engine.step) for _ in range(WARM_STEPS + steps)]
+    engine.abort(sequence)
     return median(times[WARM_STEPS:])
 
 
@@ -42,7 +44,8 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=1024, help="of the prompt")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--tiny", action="store_true", help="only check that this script runs")
-    options, device = parser.parse_args(), default_device()
+    options = parser.parse_args()
+    device = default_device()
     if device.type != "cuda" and not options.tiny:
         print("Skipped: this benchmark needs a GPU.")
         return
@@ -50,9 +53,10 @@ def main() -> None:
     target, layer_weights = random_target(TINY if options.tiny else QWEN3_8B)
     draft = for_decoding(Draft(derive_config(target.shape, DraftSettings(), 0, True)), target)
     prompt = torch.randint(target.shape.vocab_size, (options.length,)).tolist()
-    rule, planner = rule_for(Sampling()), Planner(nodes=draft.config.block_size)
-    plain = step_seconds(Decoder(target, rule), prompt, options.steps)
-    speculative = step_seconds(Decoder(target, rule, draft, planner), prompt, options.steps)
+    planner = FixedTreePlanner(1 + draft.config.guesses)
+    plain = step_seconds(Engine(target), prompt, options.steps)
+    engine = Engine(target, DraftProposer(draft, target), planner)
+    speculative = step_seconds(engine, prompt, options.steps)
 
     read = layer_weights * target.dtype.itemsize + target.head_weight.nbytes
     read += options.length * target.probed.bytes_per_token()
@@ -61,6 +65,7 @@ def main() -> None:
     measured = read_bandwidth(device, 2**20 if options.tiny else 2**30)
     results = {
         "device": name,
+        "bytes_per_step": read,
         "plain_step_seconds": plain,
         "share_of_stated_bandwidth": stated and read / plain / stated,
         "share_of_measured_bandwidth": read / plain / measured,

@@ -11,18 +11,28 @@ from torch.nn.functional import pad
 from blockdraft.config import Sampling
 from blockdraft.inference.sampling import Stream, draw, mix, uniform, warp
 
-OPEN = -1  # no token
+PADDING = -1  # in place of a token
 
 
 class Nodes(NamedTuple):
     """A batch of trees. Node 0 is the anchor, and a parent comes before its children."""
 
-    tokens: Tensor  # [batch, width]; OPEN pads a small tree
+    tokens: Tensor  # [batch, width]; PADDING pads a small tree
     parents: Tensor  # [batch, width]
     ancestors: Tensor  # [batch, width, width], each node among its own
-    # Nodes 1 to `drawn` are a chain, each drawn from these tokens with these chances.
+    # Nodes 1 to `drawn` are a chain, each drawn from these tokens with these probabilities.
     candidates: Tensor  # [batch, drawn, k]
-    chances: Tensor  # [batch, drawn, k]
+    probabilities: Tensor  # [batch, drawn, k]
+
+    def select(self, rows: slice | Tensor) -> "Nodes":
+        return Nodes(*(field[rows] for field in self))
+
+    def seen_at_each(self, seen: Tensor) -> Tensor:
+        """Add the tokens on each node's path. [batch, vocabulary] -> [batch, width, vocabulary]"""
+        tokens = self.tokens[:, None]
+        is_on_path = self.ancestors & (tokens != PADDING)
+        on_path = torch.where(is_on_path, tokens, tokens[..., :1])  # the anchor is on every path
+        return seen[:, None].expand(-1, tokens.shape[-1], -1).scatter(-1, on_path, True)
 
     def follow(self, chosen: Tensor) -> Tensor:
         """Whether each node is what was chosen at its parent. [batch, width]"""
@@ -35,24 +45,20 @@ class Nodes(NamedTuple):
         return rejected.byte().argsort(dim=-1, stable=True), (~rejected).sum(dim=-1)
 
 
-def leading(accepted: Tensor) -> Tensor:
-    """Count the guesses before the first rejection. [batch, slots] -> [batch]"""
-    return accepted.cumprod(dim=-1).sum(dim=-1)
-
-
 @dataclass(frozen=True)
-class Coupled:
-    """Every emitted token is the target's own choice, under noise that the draft knows too.
+class Rule:
+    """The coupled rule, on which the others build: every emitted token is the target's own choice,
+    under noise that the draft knows too. So any tree gives the same tokens."""
 
-    So any tree gives the same tokens. At temperature 0 this is greedy decoding.
-    """
-
-    sampling: Sampling
+    sampling: Sampling  # without a seed, so that requests which sample alike share a rule
     draws_chain: ClassVar[bool] = False
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.sampling.temperature == 0
+
     @cached_property
-    def drafting(self) -> Sampling:
-        """How the draft samples."""
+    def draft_sampling(self) -> Sampling:
         own = self.sampling.draft_temperature
         return self.sampling if own is None else replace(self.sampling, temperature=own)
 
@@ -60,20 +66,18 @@ class Coupled:
         """Uniform noise for the draft's candidates. [batch, slots], [batch], [batch, slots, k]"""
         return uniform(keys, Stream.TARGET, candidates)
 
-    def verify(self, logits: Tensor, nodes: Nodes, keys: Tensor, lazy: bool) -> Tensor:
-        """The token that follows each node. [batch, width, vocabulary] -> [batch, width]
+    def verify(self, logits: Tensor, nodes: Nodes, keys: Tensor, may_sync: bool) -> Tensor:
+        """Sample the token after each node. [batch, width, vocabulary] -> [batch, width]
 
-        With `lazy`, only accepted nodes draw one. That saves work, but waits for the device.
+        With `may_sync`, only accepted nodes draw one. That saves work, but waits for the device.
         """
-        if self.sampling.temperature == 0:
-            return logits.argmax(dim=-1)
         chosen = self.decided(logits, nodes, keys)
-        if not lazy:
-            return torch.where(chosen == OPEN, self.choose(logits, keys), chosen)
+        if not may_sync:
+            return torch.where(chosen == PADDING, self.choose(logits, keys), chosen)
         reached = torch.zeros_like(chosen, dtype=torch.bool)
         reached[:, 0] = True
         while reached.any():
-            if (wanted := reached & (chosen == OPEN)).any():
+            if (wanted := reached & (chosen == PADDING)).any():
                 chosen[wanted] = self.choose(logits[wanted], keys[wanted])
             reached = reached.gather(1, nodes.parents) & nodes.follow(chosen)
             reached[:, 0] = False
@@ -83,12 +87,12 @@ class Coupled:
         return draw(warp(logits, self.sampling), keys, Stream.TARGET)
 
     def decided(self, logits: Tensor, nodes: Nodes, keys: Tensor) -> Tensor:
-        """The tokens that are not the target's free choice; OPEN elsewhere."""
-        return torch.full_like(nodes.tokens, OPEN)
+        """The tokens that are not the target's free choice; PADDING elsewhere."""
+        return torch.full_like(nodes.tokens, PADDING)
 
 
 @dataclass(frozen=True)
-class Rejection(Coupled):
+class Rejection(Rule):
     """Leviathan's rule on a drawn chain, in its block form (Sun et al., arXiv 2403.10444).
 
     The redrawn token may lead into another branch, where the target chooses freely.
@@ -105,26 +109,28 @@ class Rejection(Coupled):
         if not drawn:
             return super().decided(logits, nodes, keys)
         guesses = nodes.tokens[:, 1 : drawn + 1]
+        # As in the papers, p is the target's distribution and q the draft's.
         p = warp(logits[:, : drawn + 1], self.sampling).softmax(dim=-1)
         q = torch.zeros_like(p)  # stays 0 after the last guess, where the redraw is from p itself
-        q[:, :-1].scatter_(-1, nodes.candidates, nodes.chances)
+        q[:, :-1].scatter_(-1, nodes.candidates, nodes.probabilities)
         ratios = (p.gather(-1, guesses[..., None]) / q.gather(-1, guesses[..., None]))[..., 0]
         depths = torch.arange(drawn + 1, device=p.device)
-        accepted, residuals = self.verdict(p, q, ratios, uniform(keys[:, 0], Stream.ACCEPT, depths))
+        test = uniform(keys[:, 0], Stream.ACCEPT, depths)
+        accepted, residuals = self.verdict(p, q, ratios, test)
 
         stop = torch.arange(len(p), device=p.device), accepted
         residual = torch.where(residuals[stop].any(dim=-1, keepdim=True), residuals[stop], p[stop])
         redrawn = draw(residual.log(), keys[stop], Stream.TARGET)
-        tokens = torch.where(depths < accepted[:, None], pad(guesses, (0, 1)), OPEN)
+        tokens = torch.where(depths < accepted[:, None], pad(guesses, (0, 1)), PADDING)
         tokens = tokens.scatter(1, accepted[:, None], redrawn[:, None])
-        return pad(tokens, (0, keys.shape[1] - drawn - 1), value=OPEN)
+        return pad(tokens, (0, keys.shape[1] - drawn - 1), value=PADDING)
 
     def verdict(self, p: Tensor, q: Tensor, ratios: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
         """How many guesses stand, [batch], and what to redraw from at each depth, like p."""
         weights = [torch.ones_like(ratios[:, 0])]
         for ratio in ratios.unbind(1):
             weights.append((weights[-1] * ratio).clamp(max=1))
-        weight = torch.stack(weights, dim=1)  # the chance that each prefix stands
+        weight = torch.stack(weights, dim=1)  # the probability that each prefix stands
         residuals = (weight[..., None] * p - q).clamp_(min=0)
         mass = residuals.sum(dim=-1)
         passed = (test * (mass + 1 - weight) < mass) | (weight == 1)
@@ -136,9 +142,14 @@ class Tokenwise(Rejection):
     """Leviathan's rule one guess at a time, as engines apply it. It accepts a little less."""
 
     def verdict(self, p: Tensor, q: Tensor, ratios: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
-        return leading(test[:, :-1] < ratios), (p - q).clamp_(min=0)
+        passed = test[:, :-1] < ratios
+        return passed.cumprod(dim=-1).sum(dim=-1), (p - q).clamp_(min=0)
 
 
-def rule_for(sampling: Sampling) -> Coupled:
-    rules = {"coupled": Coupled, "rejection": Rejection, "tokenwise": Tokenwise}
-    return rules[sampling.verify if sampling.temperature else "coupled"](sampling)
+RULES = {"coupled": Rule, "rejection": Rejection, "tokenwise": Tokenwise}
+
+
+def rule_for(sampling: Sampling) -> Rule:
+    """At temperature 0 all rules are greedy decoding."""
+    name = sampling.verify if sampling.temperature else "coupled"
+    return RULES[name](replace(sampling, seed=None))

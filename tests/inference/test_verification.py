@@ -1,5 +1,6 @@
 """Whatever the draft proposes, the output must follow the target's distribution."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -15,12 +16,12 @@ from transformers import (
 )
 
 from blockdraft.config import Sampling
-from blockdraft.inference.lattice import Lattice
-from blockdraft.inference.loop import Decoder, Request
-from blockdraft.inference.planner import Planner
-from blockdraft.inference.rules import Coupled, Nodes, Rejection, rule_for
+from blockdraft.inference.planner import FixedTreePlanner
+from blockdraft.inference.proposer import Lattice
 from blockdraft.inference.sampling import gumbel, noise_keys, warp
-from blockdraft.inference.tree import Tree, as_arrays
+from blockdraft.inference.sequence import Request
+from blockdraft.inference.tree import Tree, as_nodes
+from blockdraft.inference.verification import RULES, Nodes, Rejection, Rule, rule_for
 from tests import tiny
 
 VERIFY = ["coupled", "rejection", "tokenwise"]
@@ -46,21 +47,21 @@ def p_value(outcomes, probabilities):
     return chisquare(observed[expected > 0], expected[expected > 0]).pvalue
 
 
-def sequence_p_value(rule, architecture="dflash2", nodes=None):
+def sequence_p_value(sampling, architecture="dflash2", nodes=None):
     """Sample whole answers through the loop, against every sequence's exact probability."""
     model = tiny.model(vocab_size=TOKENS, initializer_range=0.15, num_hidden_layers=1)
     sequences = torch.tensor(list(product(range(TOKENS), repeat=LENGTH)))
     inputs = torch.cat([torch.tensor(PROMPT).expand(len(sequences), -1), sequences], dim=1)
     logits = model(inputs).logits[:, len(PROMPT) - 1 : -1].detach()
-    steps = reference_probabilities(logits.flatten(0, 1), rule.sampling)
+    steps = reference_probabilities(logits.flatten(0, 1), sampling)
     exact = steps.gather(-1, sequences.view(-1, 1)).view(-1, LENGTH).prod(dim=1)
 
     target = tiny.target(model)
     draft = tiny.draft(target, architecture=architecture, block_size=3, layers=1)
-    for weight in draft.candidate_selector.parameters() if draft.candidate_selector else ():
+    for weight in draft.head.parameters() if draft.head else ():
         weight *= 0.4  # a draft that is sure of itself would hardly be sampled
-    requests = [Request(PROMPT, LENGTH, seed) for seed in range(2000)]
-    answers = Decoder(target, rule, draft, nodes and Planner(nodes=nodes)).answers(requests, 1900)
+    requests = [Request(PROMPT, LENGTH, replace(sampling, seed=seed)) for seed in range(2000)]
+    answers = tiny.engine(target, draft, nodes and FixedTreePlanner(nodes), 1900).generate(requests)
     assert {count for answer in answers for count in answer.produced} == {1, 2, 3}
     tokens = torch.tensor([answer.tokens for answer in answers])
     return p_value(tokens @ TOKENS ** torch.arange(LENGTH).flip(0), exact)
@@ -76,9 +77,7 @@ def sequence_p_value(rule, architecture="dflash2", nodes=None):
     ],
 )
 def test_sampled_sequences_follow_the_exact_distribution(verify, architecture, nodes, filters):
-    assert (
-        sequence_p_value(rule_for(Sampling(verify=verify, **filters)), architecture, nodes) > 0.001
-    )
+    assert sequence_p_value(Sampling(verify=verify, **filters), architecture, nodes) > 0.001
 
 
 class GuessesByArgmax(Rejection):
@@ -88,7 +87,7 @@ class GuessesByArgmax(Rejection):
         return torch.full(candidates.shape, 0.5)
 
 
-class KeepsEveryFirstGuess(Coupled):
+class KeepsEveryFirstGuess(Rule):
     """Wrong: the first guess stands whatever the target chose."""
 
     def decided(self, logits, nodes, keys):
@@ -98,8 +97,9 @@ class KeepsEveryFirstGuess(Coupled):
 
 
 @pytest.mark.parametrize("wrong", [GuessesByArgmax, KeepsEveryFirstGuess])
-def test_the_same_test_fails_for_a_wrong_rule(wrong):
-    assert sequence_p_value(wrong(Sampling(temperature=1.0))) < 1e-6
+def test_the_same_test_fails_for_a_wrong_rule(wrong, monkeypatch):
+    monkeypatch.setitem(RULES, "coupled", wrong)
+    assert sequence_p_value(Sampling(temperature=1.0)) < 1e-6
 
 
 def one_round(rule, p, q, candidates, draws, slots=1):
@@ -108,12 +108,12 @@ def one_round(rule, p, q, candidates, draws, slots=1):
     candidates = torch.tensor(candidates).expand(draws, slots, -1)
     noise = gumbel(rule.draft_noise(keys[:, :-1], torch.zeros_like(keys[:, 0]), candidates))
     scores = torch.tensor(q).log()[candidates].double()
-    places = (warp(scores, rule.drafting) + noise).argmax(dim=-1, keepdim=True)
+    places = (warp(scores, rule.draft_sampling) + noise).argmax(dim=-1, keepdim=True)
     parts = candidates[0], scores[0, :, None], torch.zeros(slots), noise[0]
-    lattice = Lattice(*(part.numpy() for part in parts), rule.drafting)
+    lattice = Lattice(*(part.numpy() for part in parts), rule.draft_sampling)
     assert lattice.chain() == places[0, :, 0].tolist()
-    fields = as_arrays([Tree.chain(0, lattice, is_drawn=True)], slots + 1)
-    nodes = Nodes(*(torch.from_numpy(x).expand(draws, *x.shape[1:]) for x in fields))
+    fields = as_nodes([Tree.chain(0, lattice, is_drawn=True)], slots + 1)
+    nodes = Nodes(*(x.expand(draws, *x.shape[1:]) for x in fields))
     nodes = nodes._replace(
         tokens=torch.cat([nodes.tokens[:, :1], candidates.gather(-1, places)[..., 0]], dim=1)
     )

@@ -1,0 +1,18 @@
+"""What each command does with its settings, and what it prints."""
+
+from blockdraft.commands.drafts import export, generate
+from blockdraft.commands.evaluation import check, evaluate, report
+from blockdraft.commands.sources import inspect
+from blockdraft.commands.training import prepare, run, train
+
+__all__ = [
+    "check",
+    "evaluate",
+    "export",
+    "generate",
+    "inspect",
+    "prepare",
+    "report",
+    "run",
+    "train",
+]

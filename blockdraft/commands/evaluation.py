@@ -1,0 +1,181 @@
+"""`eval`, `check` and `report`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from blockdraft import ranks
+from blockdraft.budget import Budget
+from blockdraft.commands.drafts import load_models
+from blockdraft.commands.served import measure_server
+from blockdraft.config import (
+    CHECK_LIMIT,
+    DEFAULT_NEW_TOKENS,
+    DEFAULT_PAGE,
+    ColumnSettings,
+    DeviceSettings,
+    EvalSettings,
+    Options,
+    PageSettings,
+    PromptSettings,
+    ReportSettings,
+    Sampling,
+    Selection,
+    Speculation,
+    TargetSettings,
+)
+from blockdraft.console import is_main_process, note, printable
+from blockdraft.errors import InputError
+from blockdraft.eval.evaluation import Evaluation, seeded_requests
+from blockdraft.eval.lossless import run_checks
+from blockdraft.eval.prompts import Prompts, split_name
+from blockdraft.eval.results import EvalResults, is_check_results, is_eval_results
+from blockdraft.eval.table import print_checks, print_table
+from blockdraft.files import claim_output, write_json
+from blockdraft.formats.engines import ENGINES
+from blockdraft.formats.reading import read_config
+from blockdraft.report.page import write_page
+from blockdraft.report.saving import add_curves, claim_page, read_drawable, save_results
+from blockdraft.run.folder import RunFolder
+from blockdraft.run.job import join_ranks
+from blockdraft.run.memory import Estimate
+
+
+def evaluate(options: Options, started: float) -> None:
+    settings = options[EvalSettings]
+    selection = options[Selection]
+    if not selection.run and not ((selection.draft or settings.server) and selection.prompts):
+        raise InputError(
+            "eval needs a draft and prompts. Give --draft and --prompts, or --run. "
+            "--server can stand for --draft."
+        )
+    if settings.concurrency and not settings.server:
+        raise InputError("--concurrency is for a server. Add --server, or use --batch-size.")
+    json = claim_json(selection, is_eval_results, "result of eval")
+    page = claim_page(settings.html) if settings.html else None
+    if json and page and json.resolve() == page.resolve():
+        raise InputError(f"--json and --html both name {json}. Give each a file of its own.")
+
+    with join_ranks():
+        prompts = read_prompts(selection, options[ColumnSettings])
+        if settings.server:
+            results = measure_server(options, settings.server, prompts)
+        else:
+            results = measure_draft(options, prompts)
+    if is_main_process():
+        print_table(results["domains"])
+        save_results(results, settings.server or selection.draft or selection.run or "", json, page)
+
+
+def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
+    settings = options[EvalSettings]
+    sampling = options[Sampling]
+    limits = options[PromptSettings]
+    devices = options[DeviceSettings]
+    assert prompts.draft is not None
+    if settings.estimate and not prompts.has_answers:
+        raise InputError(
+            "--estimate replays answers, and --prompts has none. "
+            "Name their column with --answer-column, or remove --estimate."
+        )
+    config, origin = read_config(prompts.draft)
+    guesses = settings.draft_tokens or config.guesses
+    if guesses > config.guesses:
+        raise InputError(f"--draft-tokens must be at most {config.guesses} for this draft.")
+    if settings.engine:
+        sampling = ENGINES[settings.engine].sampling(sampling, config)
+    if target := options[TargetSettings].target or (origin and origin.target.name):
+        Estimate.of_target(target, options[TargetSettings].precision, devices, 0).check()
+
+    models = load_models(options, prompts.draft, devices.shard_target)
+    assert models.draft is not None
+    models.draft.config = config.with_guesses(guesses)  # serving engines shorten the block too
+    max_length = models.max_length(limits.max_length)
+    evaluation = Evaluation(
+        models,
+        sampling,
+        max_new_tokens=limits.max_new_tokens or DEFAULT_NEW_TOKENS,
+        max_length=max_length,
+        timed=settings.timed,
+        tree_nodes=options[Speculation].tree_nodes,
+        serving_engine=settings.engine,
+        batch_size=settings.batch_size,
+        show_answers=options[ReportSettings].show_answers,
+    )
+    if settings.estimate:
+        if sampling.temperature or settings.batch_size or settings.engine:
+            note("--estimate replays greedy guesses, whatever the sampling, batch or engine.")
+        answers = prompts.answered(models.chat, max_length, models.target.stop_ids)
+        results = evaluation.estimate(answers)
+    else:
+        results = evaluation.decode(prompts.encoded(models.chat, max_length), Budget(None))
+
+    draft = Path(prompts.draft).expanduser()
+    if RunFolder(draft.parent).draft == draft:
+        add_curves(results, draft.parent)
+    return results
+
+
+def check(options: Options, started: float) -> int:
+    selection = options[Selection]
+    limits = options[PromptSettings]
+    if not selection.run and not (selection.draft and selection.prompts):
+        raise InputError("check needs a draft and prompts. Give --draft and --prompts, or --run.")
+    json = claim_json(selection, is_check_results, "result of check")
+    selection = replace(selection, limit=selection.limit or CHECK_LIMIT)
+    prompts = read_prompts(selection, options[ColumnSettings])
+
+    models = load_models(options, prompts.draft)
+    max_length = models.max_length(limits.max_length)
+    encoded = [
+        ids for domain in prompts.encoded(models.chat, max_length).values() for ids in domain
+    ]
+    tokens = limits.max_new_tokens or DEFAULT_NEW_TOKENS
+    requests = seeded_requests(encoded, options[Sampling], tokens, max_length)
+    results = run_checks(models, requests, options[Speculation].tree_nodes)
+    print_checks(results)
+    if json:
+        write_json(json, results)
+    return 0 if results["passed"] else 1
+
+
+def report(options: Options, started: float) -> None:
+    settings = options[PageSettings]
+    page = claim_page(settings.html or DEFAULT_PAGE)
+    drafts = {}
+    for entry in settings.results or []:
+        name, source = split_name(entry)
+        name = source.removesuffix(".json") if name is None else name
+        if name in drafts:
+            raise InputError(f"Two results are named {name}. Name one as NAME={source}.")
+        path = Path(source).expanduser()
+        run = RunFolder(path if path.is_dir() else path.parent)
+        is_of_run = path in (run.path, run.report)
+        results = read_drawable(run.report if is_of_run else path)
+        if is_of_run:
+            add_curves(results, run.path)
+        drafts[name] = dict(results)
+    write_page(page, drafts)
+    print(printable(str(page)))
+
+
+def claim_json(selection: Selection, is_ours: Callable[[Path], bool], kind: str) -> Path | None:
+    if not selection.json:
+        return None
+    path = Path(selection.json).expanduser()
+    claim_output(path, "--json", is_ours, kind)
+    return path
+
+
+def read_prompts(selection: Selection, columns: ColumnSettings) -> Prompts:
+    """--run gives a draft and held-out prompts. All ranks call this together."""
+    if selection.group_by and not selection.prompts:
+        raise InputError("--group-by splits a file. Name one with --prompts.")
+    held_out = []
+    if selection.run:
+        run = RunFolder(Path(selection.run).expanduser())
+        held_out = ranks.on_main(run.held_out_samples)
+        if not held_out and not selection.prompts:
+            raise InputError(f"{run.path} holds nothing out. Name files with --prompts.")
+        selection = replace(selection, draft=selection.draft or str(run.draft))
+    return Prompts.read(selection, columns, held_out)

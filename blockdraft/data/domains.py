@@ -1,0 +1,90 @@
+"""The prepared data that a run trains on: one data folder for each domain."""
+
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from blockdraft.data.mixture import Mixture
+from blockdraft.data.shards import MANIFEST, Manifest, Sample, Samples
+from blockdraft.errors import InputError
+from blockdraft.files import digest, has_keys
+from blockdraft.target.identity import Identity
+
+VALIDATED = 64  # answers of each domain
+
+
+class HeldOut(NamedTuple):
+    samples: list[Sample]
+    weight: float  # in the mean over the domains
+
+
+@dataclass(frozen=True)
+class Domain:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def find(cls, name: str | Path) -> "Domain | None":
+        """A run folder's `data/`, or that folder named directly. Any other manifest, such as a web
+        application's, is passed over."""
+        path = Path(name).expanduser()
+        for folder in (path, path / "data"):
+            if has_keys(folder / MANIFEST, "origin", "shards"):
+                return cls(folder.resolve(), Manifest.load(folder))
+        return None
+
+    @classmethod
+    def open(cls, name: str | Path) -> "Domain":
+        if found := cls.find(name):
+            return found
+        path = Path(name).expanduser()
+        for folder in (path / "data", path):
+            if (folder / MANIFEST).exists():
+                Manifest.load(folder)  # to say what is wrong with it
+        raise InputError(
+            f"{name} holds no prepared data. Run `blockdraft prepare` first, "
+            "or name a prepared run folder with --data."
+        )
+
+    @property
+    def digest(self) -> str:
+        """It stays the same when the data only grows."""
+        return digest(self.manifest.origin.target.digest, self.manifest.settings)
+
+    @property
+    def shards(self) -> list[Path]:
+        return [self.folder / name for name in self.manifest.shards]
+
+    def samples(self, held_out: bool = False) -> Samples:
+        return Samples(self.shards, held_out)
+
+    def check_trainable(self, target: Identity) -> None:
+        if not self.manifest.counts.get("training_tokens"):
+            raise InputError(f"{self.folder} has nothing to train on. Prepare more data.")
+        maker = self.manifest.origin.target
+        if maker.digest != target.digest:
+            raise InputError(
+                f"{self.folder} was prepared with other weights ({maker.name}) than "
+                f"{target.name} has. Name that model with --target, or prepare again."
+            )
+
+
+def all_samples(domains: list[Domain]) -> Samples:
+    """Those that train."""
+    return Samples([shard for domain in domains for shard in domain.shards])
+
+
+def mixture_of(domains: list[Domain], mix: list[float] | None) -> Mixture:
+    """Without weights, every answer is drawn as often as any other."""
+    if mix is None:
+        return Mixture([all_samples(domains)])
+    return Mixture([domain.samples() for domain in domains], mix)
+
+
+def validation_sets(domains: list[Domain], mix: list[float] | None) -> list[HeldOut]:
+    weights = mix or [len(domain.samples()) for domain in domains]
+    return [
+        HeldOut(list(islice(domain.samples(held_out=True), VALIDATED)), weight)
+        for domain, weight in zip(domains, weights, strict=True)
+    ]

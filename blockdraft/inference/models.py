@@ -1,0 +1,156 @@
+"""A target with a draft that is known to fit it, and the one place where engines are built."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from numbers import Integral
+from typing import Any
+
+from blockdraft.config import LOW_PRECISIONS, Precision, Sampling
+from blockdraft.console import note
+from blockdraft.draft.config import check_shapes, other_target
+from blockdraft.draft.network import Draft
+from blockdraft.errors import InputError
+from blockdraft.formats.dflash import Origin
+from blockdraft.formats.reading import load_draft, read_config
+from blockdraft.inference.costs import measure_costs
+from blockdraft.inference.engine import Engine
+from blockdraft.inference.planner import AdaptivePlanner, FixedTreePlanner
+from blockdraft.inference.proposer import DraftProposer
+from blockdraft.inference.verification import rule_for
+from blockdraft.target.adapter import Target
+from blockdraft.target.chat import Chat, Refused, read_template
+from blockdraft.target.loading import load_shape, load_target, load_tokenizer
+from blockdraft.target.packed import packed
+
+
+def chat_for(
+    target: str, origin: Origin | None, option: str | None, variables: dict[str, Any] | None
+) -> Chat:
+    """A draft of ours remembers the template and its variables, where the caller gives none."""
+    template = read_template(option)
+    if origin is not None:
+        template = template or origin.chat_template
+        variables = origin.template_kwargs if variables is None else variables
+    return Chat(load_tokenizer(target), template, variables)
+
+
+def for_decoding(draft: Draft, target: Target) -> Draft:
+    """Move a draft to its target's device and dtype, and pack it. It can no longer be saved."""
+    packed(draft.to(target.device, target.dtype))
+    return draft
+
+
+def check_learned(draft: str, origin: Origin | None, target: Target) -> None:
+    """Refuse a draft that learned from other weights than the target's, or its relatives'."""
+    if origin is None or not origin.target.differs(target.identity):
+        return
+    name = target.identity.name
+    if not origin.target.is_related(target.identity):
+        raise other_target(draft, name, f"it learned the weights of {origin.target.name}")
+
+
+@dataclass
+class Models:
+    target: Target
+    draft: Draft | None
+    chat: Chat
+
+    @classmethod
+    def load(
+        cls,
+        draft_name: str | None,
+        target_name: str | None = None,
+        precision: Precision = "auto",
+        chat_template: str | None = None,
+        template_kwargs: dict[str, Any] | None = None,
+        sharded: bool = False,
+        generic: bool = False,
+    ) -> "Models":
+        config, origin = (None, None) if draft_name is None else read_config(draft_name)
+        target_name = target_name or (origin.target.name if origin else None)
+        if target_name is None and draft_name:
+            raise InputError(
+                f"The draft {draft_name} does not name its target. Name the model with --target."
+            )
+        if target_name is None:
+            raise InputError("There is no draft. Name the model with --target.")
+
+        # What the small files can show is refused before the target's weights load.
+        shape = load_shape(target_name)
+        draft = None
+        if draft_name is not None and config is not None:
+            check_shapes(draft_name, config, target_name, shape)
+            draft = load_draft(draft_name)
+        chat = chat_for(target_name, origin, chat_template, template_kwargs)
+
+        target = load_target(target_name, precision, sharded, generic)
+        if precision in LOW_PRECISIONS:
+            note(f"{precision} is a format for training, so decoding runs as under auto.")
+        if draft_name is not None and draft is not None:
+            check_learned(draft_name, origin, target)
+            if origin is not None and origin.target.differs(target.identity):
+                note(
+                    f"{target_name} is a variant of the draft's own target, "
+                    "so acceptance may be lower."
+                )
+            draft = for_decoding(draft, target)
+        return cls(target, draft, chat)
+
+    def plain_engine(self, batch_size: int = 1) -> Engine:
+        return Engine(self.target, max_batch_size=batch_size)
+
+    def chain_engine(self, batch_size: int = 1) -> Engine:
+        """It decodes as serving engines do: one chain, from the whole vocabulary."""
+        proposer = DraftProposer(self.draft, self.target) if self.draft else None
+        return Engine(self.target, proposer, max_batch_size=batch_size)
+
+    def tree_engine(self, nodes: int | None = None, batch_size: int = 1) -> Engine:
+        """With n-gram lookup and the draft's shortlist. Without `nodes` the width adapts."""
+        planner = self._adaptive_planner if nodes is None else FixedTreePlanner(nodes)
+        return Engine(self.target, self._shortlist_proposer, planner, batch_size)
+
+    def uses_trees(self, sampling: Sampling, nodes: int | None = None, chain: bool = False) -> bool:
+        """What the user's settings ask for."""
+        if chain and nodes is not None:
+            raise InputError("--chain verifies no tree. Remove it, or --tree-nodes.")
+        if chain or nodes is not None:
+            return not chain
+        return self.draft is not None and not rule_for(sampling).draws_chain
+
+    def engine(
+        self, sampling: Sampling, nodes: int | None = None, chain: bool = False, batch_size: int = 1
+    ) -> Engine:
+        if self.uses_trees(sampling, nodes, chain):
+            return self.tree_engine(nodes, batch_size)
+        return self.chain_engine(batch_size)
+
+    @cached_property
+    def _shortlist_proposer(self) -> DraftProposer | None:
+        return DraftProposer(self.draft, self.target, use_shortlist=True) if self.draft else None
+
+    @cached_property
+    def _adaptive_planner(self) -> AdaptivePlanner:
+        """Engines share it, so that costs are measured once and what it learns is kept."""
+        return AdaptivePlanner(partial(measure_costs, self.target, self._shortlist_proposer))
+
+    def max_length(self, asked: int | None) -> int:
+        limit = self.target.shape.context_limit
+        return min(limit, asked or limit)
+
+    def encode(self, prompt: Any) -> list[int]:
+        """A user message, a list of chat messages or a list of token ids, as checked ids."""
+        vocabulary = self.target.shape.vocab_size
+        limit = self.target.shape.context_limit
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if not isinstance(prompt, list | tuple) or not prompt:
+            raise Refused("it must be text, a list of messages or a list of token ids")
+        if all(isinstance(item, dict) and "role" in item for item in prompt):
+            ids = self.chat.prompt_ids(list(prompt), limit=limit)
+        elif all(isinstance(item, Integral) and 0 <= int(item) < vocabulary for item in prompt):
+            ids = [int(item) for item in prompt]
+        else:
+            raise Refused(f"give messages that each have a role, or token ids below {vocabulary}")
+        if len(ids) >= limit:
+            raise Refused(f"shorten its {len(ids)} tokens to under {limit}, the context limit")
+        return ids

@@ -1,0 +1,81 @@
+"""A request, and the sequence that the engine decodes for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from blockdraft.config import Sampling
+from blockdraft.inference.lookup import NgramLookup
+from blockdraft.inference.proposer import Lattice
+from blockdraft.inference.verification import Rule, rule_for
+from blockdraft.target.trace import Trace
+
+GREEDY = Sampling()
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    sampling: Sampling = GREEDY
+    stops: Callable[[list[int]], bool] | None = None  # whether the answer ends with these tokens
+
+    @property
+    def seed(self) -> int:
+        return self.sampling.seed or 0
+
+    @cached_property
+    def rule(self) -> Rule:
+        return rule_for(self.sampling)
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    remaining_tokens: int  # that the request and the context limit still allow
+    tokens: list[int] = field(default_factory=list)  # the answer so far
+    produced: list[int] = field(default_factory=list)  # tokens from each verification pass
+    finish_reason: Literal["stop", "length", "abort"] | None = None
+    traces: list[Trace] = field(default_factory=list)  # one per pass, if the engine records them
+    # The sources of its next guesses, while it runs:
+    lattice: Lattice | None = None
+    lookup: NgramLookup | None = None
+
+    @property
+    def rule(self) -> Rule:
+        return self.request.rule
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def anchor(self) -> int:
+        """The position of its last token, which the target has not yet run on."""
+        return len(self.request.prompt) + len(self.tokens) - 1
+
+    @property
+    def max_length(self) -> int:
+        return len(self.request.prompt) + len(self.tokens) + self.remaining_tokens
+
+    def extend(self, tokens: list[int], stop_ids: frozenset[int]) -> int:
+        """Append tokens until it finishes. Returns how many it took."""
+        stops = self.request.stops
+        for count, token in enumerate(tokens, 1):
+            self.tokens.append(token)
+            self.remaining_tokens -= 1
+            if token in stop_ids or (stops is not None and stops(self.tokens)):
+                self.finish("stop")
+            elif self.remaining_tokens <= 0:
+                self.finish("length")
+            if self.finished:
+                return count
+        if self.lookup is not None:
+            self.lookup.extend(tokens)
+        return len(tokens)
+
+    def finish(self, reason: Literal["stop", "length", "abort"]) -> None:
+        self.finish_reason = reason
+        self.lattice = None
+        self.lookup = None

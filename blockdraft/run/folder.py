@@ -1,0 +1,272 @@
+"""The run folder: where everything lies, what is stored there, and what is ours to replace.
+
+    run.json        each stage's settings, and a record of the drafts and checkpoints written
+    data/           the target's answers; a further source has its own, in source-N/
+    features/       the feature cache
+    checkpoints/    where training continues from
+    metrics.jsonl
+    draft/          the best draft so far
+    report.json     eval results on the held-out prompts, with report.html beside it
+
+Nothing here is collective. Under several processes the main rank calls it, through `ranks.on_main`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from blockdraft.config import DraftSettings
+from blockdraft.data.domains import Domain
+from blockdraft.data.shards import MANIFEST, Manifest, Sample
+from blockdraft.draft.network import Draft
+from blockdraft.errors import InputError
+from blockdraft.eval.results import is_eval_results
+from blockdraft.files import (
+    check_version,
+    has_keys,
+    is_replaceable,
+    read_json,
+    remove_scratch,
+    tensor_checksum,
+    write_json,
+)
+from blockdraft.formats.card import FACTS, Card, is_card
+from blockdraft.formats.dflash import SHORTLIST, Origin, is_shortlist, save_draft, stored_tensors
+from blockdraft.target.weights import WEIGHTS
+from blockdraft.train import checkpoint
+from blockdraft.train.checkpoint import Checkpoint
+from blockdraft.train.state import TrainState
+from blockdraft.train.tracking import is_metrics
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def data(self) -> Path:
+        return self.path / "data"
+
+    @property
+    def features(self) -> Path:
+        return self.path / "features"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def draft(self) -> Path:
+        return self.path / "draft"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.json"
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name
+
+    def for_source(self, number: int) -> "RunFolder":
+        """Where a source is prepared on its own, counting from 1."""
+        return self if number == 1 else RunFolder(self.path / f"source-{number}")
+
+    @classmethod
+    def of_domain(cls, domain: Domain) -> "RunFolder":
+        return cls(domain.folder.parent)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Hold the folder against other jobs, and remove what a killed one left half written."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            raise InputError(
+                f"Another job holds {self.path}. Wait, or choose another --out."
+            ) from error
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Change --out."
+            ) from error
+        try:
+            for run in (self, *map(RunFolder, self.path.glob("source-*"))):
+                for folder in (run.path, run.data, run.features, run.checkpoints, run.draft):
+                    remove_scratch(folder)
+            yield
+        finally:
+            lock.release()
+
+    # run.json
+
+    def recorded(self, section: str) -> dict[str, Any]:
+        return self._read_record().get(section, {})
+
+    def record(self, section: str, values: dict[str, Any]) -> None:
+        write_json(self.path / "run.json", self._read_record() | {section: values})
+
+    def _read_record(self) -> dict[str, Any]:
+        path = self.path / "run.json"
+        stored = read_json(path) if path.exists() else {"format_version": VERSION}
+        check_version(stored.get("format_version"), VERSION, path)
+        return stored
+
+    def record_prepared(
+        self, settings: dict[str, Any], sources: list[str], draft: DraftSettings
+    ) -> None:
+        """The draft's flags that `prepare` was given hold for a later `train` too."""
+        flags = {
+            "architecture": draft.architecture,
+            "block_size": draft.block_size,
+            "draft_layers": draft.draft_layers,
+            "target_layer_ids": draft.target_layer_ids,
+            "mask_token_id": draft.mask_token_id,
+        }
+        given = {key: value for key, value in flags.items() if value is not None}
+        self.record("prepare", settings | {"data": sources, "draft": given})
+
+    def draft_flags(self) -> DraftSettings:
+        flags = self.recorded("prepare").get("draft", {})
+        return DraftSettings(
+            architecture=flags.get("architecture"),
+            block_size=flags.get("block_size"),
+            draft_layers=flags.get("draft_layers"),
+            target_layer_ids=flags.get("target_layer_ids"),
+            mask_token_id=flags.get("mask_token_id"),
+        )
+
+    def prepared_sources(self) -> list[str] | None:
+        """What this folder's own `data/` was prepared from."""
+        return self.recorded("prepare").get("data")
+
+    # The data that the run trains on
+
+    def manifest(self) -> Manifest | None:
+        return Manifest.load(self.data) if (self.data / MANIFEST).exists() else None
+
+    def record_domains(self, entries: list[str], folders: list[Path]) -> None:
+        """For a `train` that follows a `prepare` with several entries in --data."""
+        self.record("domains", {"data": entries, "folders": list(map(self.movable, folders))})
+
+    def data_entries(self) -> list[str] | None:
+        """The --data that the run was prepared with."""
+        return self.recorded("domains").get("data") or self.prepared_sources()
+
+    def training_data(self, last: Checkpoint | None) -> list[str]:
+        """Each domain's place: as the checkpoint has it, as `prepare` left it, or this folder."""
+        names = last.state.data_folders if last else self.recorded("domains").get("folders")
+        return [str(self.path / name) for name in names or ["."]]
+
+    def stored_names(self, domains: list[Domain]) -> list[str]:
+        """The inverse of `training_data`, for a checkpoint."""
+        names = [self.movable(domain.folder) for domain in domains]
+        return [] if names == [self.data.name] else names
+
+    def movable(self, folder: Path) -> str:
+        """A folder within the run is named relative to it, and so moves with it."""
+        own = self.path.resolve()
+        folder = folder.resolve()
+        return str(folder.relative_to(own) if folder.is_relative_to(own) else folder)
+
+    def held_out_samples(self) -> list[Sample]:
+        """Of the data that the run trained on, which may be other runs'. Domains take turns."""
+        last = checkpoint.newest(self.checkpoints, verify=False)
+        domains = [Domain.open(name) for name in self.training_data(last)]
+        for domain in domains:
+            domain.manifest.check_shards(domain.folder)
+        turns = zip_longest(*(domain.samples(held_out=True) for domain in domains))
+        return [sample for turn in turns for sample in turn if sample]
+
+    # What training writes
+
+    def last_checkpoint(self) -> Checkpoint | None:
+        return checkpoint.newest(self.checkpoints)
+
+    def save_checkpoint(self, state: TrainState, tensors: dict[str, Tensor], keep: int) -> None:
+        checkpoint.save(self.checkpoints, state, tensors, keep)
+        self.record("written", self.recorded("written") | {"checkpoint": state.step})
+
+    def save_draft(self, draft: Draft, origin: Origin, card: Card) -> None:
+        # Recorded first and with the one before, so that either is known as ours after a kill.
+        checksums = [self.draft_checksum(), tensor_checksum(stored_tensors(draft))]
+        written: dict[str, Any] = {"drafts": [each for each in checksums if each]}
+        if checkpoint.saved(self.checkpoints):
+            written["checkpoint"] = self.recorded("written").get("checkpoint", card.steps)
+        self.record("written", written)
+        save_draft(draft, origin, self.draft)
+        card.write(self.draft, draft.config)
+
+    def draft_checksum(self) -> str | None:
+        """None if the weights are missing or cut."""
+        try:
+            return tensor_checksum(load_file(self.draft / WEIGHTS))
+        except (OSError, SafetensorError):
+            return None
+
+    def has_draft(self) -> bool:
+        return (self.draft / "config.json").is_file() and self.draft_checksum() is not None
+
+    # What is ours to replace: only what a run wrote here, and can make again.
+
+    def claim_training_outputs(self, last: Checkpoint | None) -> None:
+        for folder in (self.draft, self.checkpoints):
+            if folder.exists() and not folder.is_dir():
+                raise not_ours(folder)
+        has_trained = last is not None or bool(self.recorded("train"))
+        claim(self.metrics, lambda path: has_trained and is_metrics(path))
+        claim(self.draft / "config.json", lambda path: has_keys(path, "blockdraft"))
+        claim(self.draft / FACTS, is_card)
+        claim(self.draft / SHORTLIST, is_shortlist)
+        if (self.draft / WEIGHTS).exists():
+            self._claim_weights(last)
+
+    def _claim_weights(self, last: Checkpoint | None) -> None:
+        written = self.recorded("written")
+        checksum = self.draft_checksum()
+        is_recorded = checksum in written.get("drafts", [])
+        if last is None:
+            # Only a run that never reached a checkpoint has a draft that is cheap to make again.
+            if not is_recorded or "checkpoint" in written:
+                raise InputError(
+                    f"{self.draft} holds a draft, and there is no checkpoint to continue from. "
+                    "Choose another --out, with --init to start from that draft."
+                )
+        elif checksum is None or "drafts" not in written:
+            # Cut, or from before run.json had checksums. The config shows whether it is ours.
+            if not (self.draft / "config.json").exists():
+                raise not_ours(self.draft / WEIGHTS)
+        elif not is_recorded:
+            raise InputError(
+                f"{self.draft / WEIGHTS} was changed or replaced since this run wrote it. "
+                "Move it away, and the run makes its own again from its checkpoint."
+            )
+
+    def claim_report(self) -> None:
+        claim(self.report, is_eval_results)
+
+
+def claim(path: Path, is_ours: Callable[[Path], bool]) -> None:
+    if not is_replaceable(path, is_ours):
+        raise not_ours(path)
+
+
+def not_ours(path: Path) -> InputError:
+    return InputError(
+        f"{path} is not as a run here wrote it, and would be lost. "
+        "Move it away, or choose another --out."
+    )

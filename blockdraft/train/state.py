@@ -1,0 +1,122 @@
+"""What a checkpoint holds beside its tensors: what is trained, and how far it has come."""
+
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+from blockdraft.budget import Goal
+from blockdraft.config import defaults_for
+from blockdraft.draft.config import DraftConfig
+from blockdraft.eval.results import Validation
+from blockdraft.formats.dflash import config_from_json, config_to_json
+
+
+@dataclass(frozen=True)
+class Recipe:
+    global_batch: int
+    anchors: int
+    learning_rate: float
+    loss_vocabulary: int
+    seed: int
+
+    @classmethod
+    def default(cls, on_gpu: bool) -> "Recipe":
+        usual = defaults_for(on_gpu)
+        return cls(usual.global_batch, usual.anchors, usual.learning_rate, usual.loss_vocabulary, 0)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What may not change when a run continues."""
+
+    config: DraftConfig
+    recipe: Recipe
+    init: str | None = None  # the draft that it started from
+    mix: list[float] | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """Under the names of the flags, as they are stored and shown."""
+        settings: dict[str, Any] = {
+            "architecture": self.config.architecture,
+            "block_size": self.config.block_size,
+            "draft_layers": len(self.config.windows),
+            "target_layer_ids": list(self.config.target_layer_ids),
+            "mask_token_id": self.config.mask_token_id,
+            "global_batch": self.recipe.global_batch,
+            "anchors": self.recipe.anchors,
+            "learning_rate": self.recipe.learning_rate,
+            "loss_vocabulary": self.recipe.loss_vocabulary,
+            "seed": self.recipe.seed,
+        }
+        if self.init:
+            settings["init"] = self.init
+        if self.mix:
+            settings["mix"] = self.mix
+        return settings
+
+
+@dataclass
+class TrainState:
+    setup: Setup
+    # For each domain:
+    names: list[str] = field(default_factory=list)
+    data_digests: list[str] = field(default_factory=list)  # may not change either
+    data_folders: list[str] = field(default_factory=list)  # empty for the run's own data alone
+
+    samples: int = 0
+    step: int = 0
+    goal: Goal = field(default_factory=Goal)  # in steps
+    seconds: float = 0.0
+
+    # The saved draft's step and validation acceptance length: over all, and for each domain.
+    best_step: int = 0
+    best: float | None = None
+    best_lengths: list[float | None] = field(default_factory=list)
+    initial_lengths: list[float | None] = field(default_factory=list)  # of the draft of --init
+
+    def validation(self) -> dict[str, Validation]:
+        rows = zip_longest(self.names, self.initial_lengths, self.best_lengths)
+        return {name: {"before": before, "after": after} for name, before, after in rows}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "settings": self.setup.settings() | {"data": self.data_digests},
+            "draft": config_to_json(self.setup.config),
+            "data": self.data_folders,
+            "samples": self.samples,
+            "step": self.step,
+            "steps": self.goal.count,
+            "minutes": self.goal.minutes,
+            "seconds": self.seconds,
+            "best": self.best,
+            "best_step": self.best_step,
+            "names": self.names,
+            "lengths": self.best_lengths,
+            "before": self.initial_lengths,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], where: object) -> "TrainState":
+        settings = stored["settings"]
+        recipe = Recipe(
+            global_batch=settings["global_batch"],
+            anchors=settings["anchors"],
+            learning_rate=settings["learning_rate"],
+            loss_vocabulary=settings["loss_vocabulary"],
+            seed=settings["seed"],
+        )
+        config = config_from_json(stored["draft"], where)
+        return cls(
+            setup=Setup(config, recipe, settings.get("init"), settings.get("mix")),
+            names=stored["names"],
+            data_digests=settings["data"],
+            data_folders=stored["data"],
+            samples=stored["samples"],
+            step=stored["step"],
+            goal=Goal(stored["steps"], stored["minutes"]),
+            seconds=stored["seconds"],
+            best_step=stored["best_step"],
+            best=stored["best"],
+            best_lengths=stored["lengths"],
+            initial_lengths=stored["before"],
+        )
