@@ -13,7 +13,7 @@ from blockdraft.sources.example import Conversation
 from blockdraft.sources.messages import Fields, columns_of, messages_of, plain, text_of, tools_of
 from blockdraft.sources.records import TOO_DEEP, as_json
 from blockdraft.sources.responses import CUT_SHORT, check_succeeded, is_response, logged_answer
-from blockdraft.sources.text_files import decoded, is_too_deep
+from blockdraft.sources.text_files import is_too_deep, parse_if_json
 from blockdraft.target.chat import Message, Refused
 
 LIST_COLUMNS = ("messages", "conversations", "conversation", "turns")
@@ -37,7 +37,7 @@ def find(names: Any, asked: str | None, known: tuple[str, ...]) -> str | None:
 
 def request_in(fields: Fields) -> Fields:
     """The body of a logged request, or nothing."""
-    nested = (decoded(fields.get(key)) for key in REQUEST_COLUMNS)
+    nested = (parse_if_json(fields.get(key)) for key in REQUEST_COLUMNS)
     request = columns_of(next((each for each in nested if isinstance(each, dict)), {}))
     return request and request | request_in(request)
 
@@ -48,7 +48,7 @@ def value_at(fields: Fields, name: str) -> str | None:
     for path in paths:
         value: Any = fields
         for key in path:
-            value = decoded(value)
+            value = parse_if_json(value)
             value = columns_of(value).get(plain(key)) if isinstance(value, dict) else None
         if value not in (None, ""):
             return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -60,7 +60,7 @@ def turns_in(prompt: Any, column: str) -> Any:
     is_turns = isinstance(prompt, str) and TURNS_AS_TEXT.match(prompt)
     if not is_turns and column not in LIST_COLUMNS:
         return prompt
-    found = decoded(prompt)
+    found = parse_if_json(prompt)
     if isinstance(found, str) and found.startswith(("[{", "['")) and len(found) < MAX_LITERAL:
         unreadable = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
         with suppress(*unreadable), warnings.catch_warnings(action="ignore"):
@@ -90,7 +90,7 @@ def prompt_of(fields: Fields, column: str) -> list[Message]:
 
 def earlier_turns(fields: Fields) -> list[Message]:
     """Alpaca's `history`: pairs of a question and its answer."""
-    pairs = decoded(fields.get("history"))
+    pairs = parse_if_json(fields.get("history"))
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
         return []
     roles = "user", "assistant"
@@ -110,7 +110,7 @@ def conversation_of(
     answer = fields.get(
         find(fields, columns.answer_column, (*ANSWER_COLUMNS, "response_body")) or ""
     )
-    answer = decoded(answer) if is_response(decoded(answer)) else answer
+    answer = parse_if_json(answer) if is_response(parse_if_json(answer)) else answer
     is_request = bool(request) or is_response(answer)
     column = find(fields, columns.prompt_column, PROMPT_COLUMNS)
     if column is None:
@@ -136,7 +136,7 @@ def conversation_of(
     cut |= plain(outer.get("finish_reason")) in CUT_SHORT
     # Logs repeat a session's history in each request, so its opening can stand for its name.
     session = next(filter(None, (value_at(fields, key) for key in SESSION_COLUMNS)), opening)
-    variables = decoded(fields.get("chat_template_kwargs"))
+    variables = parse_if_json(fields.get("chat_template_kwargs"))
     return Conversation(
         messages,
         where,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blockdraft.sources.text_files import decoded
+from blockdraft.sources.text_files import parse_if_json
 from blockdraft.target.chat import Message, Refused
 
 Fields = dict[str, Any]
@@ -65,18 +65,18 @@ def tool_call_of(record: Any) -> Fields:
     if "function" not in call:
         call = {"type": "function", "function": call}
     function = columns_of(call["function"])
-    function["arguments"] = decoded(function.get("arguments") or {})
+    function["arguments"] = parse_if_json(function.get("arguments") or {})
     return {key: value for key, value in call.items() if key != "index"} | {"function": function}
 
 
 def tools_of(fields: Fields) -> list[Any] | None:
     """The keys within a tool's parameters are the user's, and keep their case."""
-    found = decoded(fields.get("tools") or fields.get("functions"))
+    found = parse_if_json(fields.get("tools") or fields.get("functions"))
     if not isinstance(found, list):
         return None
     tools = []
     for each in found:
-        tool = columns_of(decoded(each))
+        tool = columns_of(parse_if_json(each))
         if "function" in tool:
             tool["function"] = columns_of(tool["function"])
         elif "name" in tool and ("tools" not in fields or tool.get("type") == "function"):
@@ -94,9 +94,9 @@ def message_of(record: Any) -> Message:
     text, thoughts = split_content(
         next((fields[key] for key in ("content", "value", "refusal") if key in fields), "")
     )
-    calls = decoded(fields.get("tool_calls") or fields.get("function_call"))
+    calls = parse_if_json(fields.get("tool_calls") or fields.get("function_call"))
     if role == "function_call":
-        text, calls = "", decoded(text)
+        text, calls = "", parse_if_json(text)
     message: Message = {"role": ROLES[role], "content": text}
     message |= {key: text_of(fields[key]) for key in ("name", "tool_call_id") if key in fields}
     if thoughts := next((text_of(fields[key]) for key in REASONING if fields.get(key)), thoughts):

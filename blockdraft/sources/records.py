@@ -20,11 +20,11 @@ from blockdraft.sources.tables import HeaderScore, table_records
 from blockdraft.sources.text_files import (
     MAX_DEPTH,
     MAX_RECORD,
-    decoded,
     json_values,
-    lines,
     open_bytes,
     open_text,
+    parse_if_json,
+    read_lines,
 )
 
 Record = tuple[str, Any]
@@ -64,7 +64,7 @@ def json_records(path: Path, skips: Skips) -> Iterator[Record]:
         for number, (line, record) in enumerate(json_values(path), 1):
             yield f"{path} line {line} (record {number})", record
         return
-    for number, text in enumerate(lines(path), 1):
+    for number, text in enumerate(read_lines(path), 1):
         # Files that were joined end to end carry a byte-order mark in the middle.
         if text := text.strip().removeprefix("\ufeff"):
             where = f"{path} line {number}"
@@ -120,7 +120,7 @@ def arrow_records(path: Path) -> Iterator[Record]:
 
 def is_json_text(path: Path) -> bool:
     first, _ = opening_lines(path)
-    return first in ("{", "[") or first.startswith('{"') or decoded(first) is not first
+    return first in ("{", "[") or first.startswith('{"') or parse_if_json(first) is not first
 
 
 def file_records(path: Path, score: HeaderScore, skips: Skips) -> Iterator[Record]:
@@ -131,7 +131,7 @@ def file_records(path: Path, score: HeaderScore, skips: Skips) -> Iterator[Recor
         elif kind in (".parquet", ".arrow"):
             yield from arrow_records(path)
         elif kind == ".txt" and not is_json_text(path):
-            for number, line in enumerate(lines(path), 1):
+            for number, line in enumerate(read_lines(path), 1):
                 if line.strip():
                     yield f"{path} line {number}", {"prompt": line.rstrip()}
         else:

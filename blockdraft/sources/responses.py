@@ -12,7 +12,7 @@ from blockdraft.sources.messages import (
     plain,
     text_of,
 )
-from blockdraft.sources.text_files import decoded
+from blockdraft.sources.text_files import parse_if_json
 from blockdraft.target.chat import Message, Refused
 
 FAILED = "the request failed"
@@ -54,7 +54,7 @@ def chunks_of(response: Any) -> list[Any] | None:
     """Those of a stream, logged as a list or as the text of its events."""
     if isinstance(response, str) and EVENTS.match(response):
         events = (line.strip().removeprefix("data:") for line in response.split("\n"))
-        response = [chunk for chunk in map(decoded, events) if isinstance(chunk, dict)]
+        response = [chunk for chunk in map(parse_if_json, events) if isinstance(chunk, dict)]
     is_listed = isinstance(response, list) and response and isinstance(response[0], dict)
     return response if is_listed and {"choices", "error"} & set(columns_of(response[0])) else None
 
@@ -90,7 +90,7 @@ def logged_answer(response: Any) -> tuple[Message, bool]:
         fields = columns_of(response)
         check_succeeded(fields)
         if "body" in fields:  # of a batch, or of an HTTP log
-            return logged_answer(decoded(fields["body"]))
+            return logged_answer(parse_if_json(fields["body"]))
         if choices := listed(fields.get("choices")):
             return answer_in(choices[0])
         if isinstance(output := fields.get("output"), list) and output:

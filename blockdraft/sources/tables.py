@@ -7,7 +7,7 @@ from pathlib import Path
 
 from blockdraft.errors import InputError
 from blockdraft.sources.example import Skips
-from blockdraft.sources.text_files import MAX_RECORD, lines
+from blockdraft.sources.text_files import MAX_RECORD, read_lines
 
 HeaderScore = Callable[[list[str]], int]  # 1 with a prompt column, 2 with an answer's too
 
@@ -37,13 +37,13 @@ def table_records(
     path: Path, score: HeaderScore, skips: Skips
 ) -> Iterator[tuple[str, dict[str, str]]]:
     csv.field_size_limit(MAX_RECORD)
-    top = list(islice(lines(path), HEADER_ROWS))
+    top = list(islice(read_lines(path), HEADER_ROWS))
     (start, delimiter), last = find_header(top, score), [""]
     # Code starts with spaces, so they are padding only if the header is padded too.
     padded = f"{delimiter} " in "".join(top[start : start + 1])
 
     def rest() -> Iterator[str]:
-        for line in islice(lines(path), start, None):
+        for line in islice(read_lines(path), start, None):
             last[0] = line
             yield line
 
