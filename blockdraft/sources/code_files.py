@@ -9,52 +9,108 @@ from pathlib import Path
 from blockdraft.sources.text_files import open_text
 from blockdraft.target.chat import Refused
 
+UNKNOWN_LANGUAGE = "source"
+# This table decides which files give prompts, and its names stand in them. Prepared data is only
+# continued with the same prompts, so a change here needs a new `readers` version in the manifest.
+# That rules out a library's table, which changes with the installed version.
 SUFFIXES = {
-    **{"Python": "py", "JavaScript": "js jsx mjs cjs", "TypeScript": "ts tsx mts", "C": "c h"},
-    **{"C++": "cc cpp cxx hh hpp hxx", "CUDA": "cu cuh", "C#": "cs", "Go": "go", "Java": "java"},
-    **{"Kotlin": "kt kts", "Rust": "rs", "Ruby": "rb", "PHP": "php", "Swift": "swift"},
-    **{"Scala": "scala", "Lua": "lua", "Bash": "sh bash zsh", "SQL": "sql", "R": "r"},
-    **{"Julia": "jl", "Haskell": "hs", "OCaml": "ml mli", "F#": "fs", "Elixir": "ex exs"},
-    **{"Erlang": "erl", "Clojure": "clj cljs", "Lisp": "lisp el", "Scheme": "scm rkt"},
-    **{"Dart": "dart", "Zig": "zig", "Nim": "nim", "Perl": "pl pm", "Groovy": "groovy"},
-    **{"Fortran": "f f90 f95", "COBOL": "cob cbl", "Ada": "adb ads", "Pascal": "pas"},
-    **{"Solidity": "sol", "Verilog": "sv svh", "VHDL": "vhd vhdl", "Assembly": "asm s"},
-    **{"Vue": "vue", "Svelte": "svelte", "Elm": "elm", "Terraform": "tf", "Nix": "nix"},
-    **{"PowerShell": "ps1", "Cython": "pyx", "Lean": "lean", "Visual Basic": "vb"},
-    "source": "m mm v",  # each of these is shared by languages
+    "Ada": ".adb .ads",
+    "Assembly": ".asm .s",
+    "Bash": ".sh .bash .zsh",
+    "C": ".c .h",
+    "C#": ".cs",
+    "C++": ".cc .cpp .cxx .hh .hpp .hxx",
+    "Clojure": ".clj .cljs",
+    "COBOL": ".cob .cbl",
+    "CUDA": ".cu .cuh",
+    "Cython": ".pyx",
+    "Dart": ".dart",
+    "Elixir": ".ex .exs",
+    "Elm": ".elm",
+    "Erlang": ".erl",
+    "F#": ".fs",
+    "Fortran": ".f .f90 .f95",
+    "Go": ".go",
+    "Groovy": ".groovy",
+    "Haskell": ".hs",
+    "Java": ".java",
+    "JavaScript": ".js .jsx .mjs .cjs",
+    "Julia": ".jl",
+    "Kotlin": ".kt .kts",
+    "Lean": ".lean",
+    "Lisp": ".lisp .el",
+    "Lua": ".lua",
+    "Nim": ".nim",
+    "Nix": ".nix",
+    "OCaml": ".ml .mli",
+    "Pascal": ".pas",
+    "Perl": ".pl .pm",
+    "PHP": ".php",
+    "PowerShell": ".ps1",
+    "Python": ".py",
+    "R": ".r",
+    "Ruby": ".rb",
+    "Rust": ".rs",
+    "Scala": ".scala",
+    "Scheme": ".scm .rkt",
+    "Solidity": ".sol",
+    "SQL": ".sql",
+    "Svelte": ".svelte",
+    "Swift": ".swift",
+    "Terraform": ".tf",
+    "TypeScript": ".ts .tsx .mts",
+    "Verilog": ".sv .svh",
+    "VHDL": ".vhd .vhdl",
+    "Visual Basic": ".vb",
+    "Vue": ".vue",
+    "Zig": ".zig",
+    UNKNOWN_LANGUAGE: ".m .mm .v",  # several languages share these
 }
-LANGUAGES = {f".{each}": name for name, suffixes in SUFFIXES.items() for each in suffixes.split()}
-# Prose, settings, data and keys, which are no code in an unlisted language either.
+LANGUAGES = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes.split()}
+# Prose, settings, data, keys and files with no suffix are never taken for an unlisted language.
 NOT_CODE = re.compile(
     r"|\.(md|rst|txt|log|lock|json|jsonl|ndjson|csv|tsv|gz|parquet|arrow|ya?ml|toml|ini|cfg|conf"
     r"|properties|xml|svg|map|bak|orig|out|env|pem|key|crt|pub|tfvars|tfstate|mod|sum|html|css"
     r"|pdf|ipynb|ppk|asc|ovpn|[^a-z].*)"
 )
 MAX_FILE_BYTES = 2**20
+BINARY_PROBE_BYTES = 512
+HEADER_CHARACTERS = 500  # a generator leaves its mark at the top of the file
 GENERATED_NAME = re.compile(r"\.min\.|\.bundle\.|_pb2|\.pb\.")
 GENERATED_MARK = re.compile(r"@generated|generated.{0,80}do not edit", re.IGNORECASE)
 SECRET_NAME = re.compile(r"(secrets?|credentials?|passwords|api_?keys|local_settings|wp-config)\.")
-SECRET = re.compile(
-    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY|PuTTY-User-Key-File"
-    r"|\b(AKIA[0-9A-Z]{16}|AIza[\w-]{35}|(gh[pousr]|hf)_[A-Za-z0-9]{30}|github_pat_\w{30}"
+PRIVATE_KEY = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY|PuTTY-User-Key-File"
+ACCESS_TOKEN = (
+    r"\b(AKIA[0-9A-Z]{16}|AIza[\w-]{35}|(gh[pousr]|hf)_[A-Za-z0-9]{30}|github_pat_\w{30}"
     r"|glpat-[\w-]{20}|xox[abprs]-[\w-]{10}|sk(-|_live_)(?=[\w-]{0,40}\d)[\w-]{24})"
-    r"|://[^\s/:@]{1,64}:(?!(?i:pass|secret))[^\s/@${}<>%*]{8,64}@"
-    # A name for a secret, set to a literal with digits and small letters.
-    r"|(?i:(secret|passw(or)?d|api_?key|token)(_?key)?)"
+)
+PASSWORD_IN_URL = r"://[^\s/:@]{1,64}:(?!(?i:pass|secret))[^\s/@${}<>%*]{8,64}@"
+ASSIGNED_SECRET = (
+    # A name such as `api_key`,
+    r"(?i:(secret|passw(or)?d|api_?key|token)(_?key)?)"
+    # assigned in code, perhaps with a type, or as a shell variable,
     r"""(["']?(:\s?\w{1,10})?\s{0,4}(:|:?=>?)\s{0,4}["']|(?<=[A-Z])=)"""
+    # to a literal with digits and small letters. Placeholders seldom have both.
     r"""(?=[^"'\s]{0,128}\d)(?=[^"'\s]{0,128}[a-z])[^"'\s{}<>()\[$]{10,256}(["'\s]|$)"""
 )
+SECRET = re.compile("|".join([PRIVATE_KEY, ACCESS_TOKEN, PASSWORD_IN_URL, ASSIGNED_SECRET]))
+NOT_TEXT = "it is not readable text"
 
 
 def is_code(path: Path) -> bool:
     return path.suffix.lower() in LANGUAGES
 
 
+def language_of(path: Path) -> str:
+    return LANGUAGES.get(path.suffix.lower(), UNKNOWN_LANGUAGE)
+
+
 def may_be_code(path: Path) -> bool:
+    """Whether this is a text file that could be in an unlisted language."""
     if NOT_CODE.fullmatch(path.suffix.lower()) or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:
-        return b"\0" not in file.read(512)
+        return b"\0" not in file.read(BINARY_PROBE_BYTES)
 
 
 def read_text(path: Path) -> str:
@@ -67,16 +123,18 @@ def read_text(path: Path) -> str:
 
 
 def read_code(path: Path) -> str:
+    """The text of a source file. Raises `Refused` with the reason if it must not train."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise Refused(f"it is over {MAX_FILE_BYTES:,} bytes")
     try:
         code = read_text(path)
-    except (OSError, EOFError, zlib.error, UnicodeError, SyntaxError, LookupError):
-        code = "\0"
+    except (OSError, EOFError, zlib.error, UnicodeError, SyntaxError, LookupError) as error:
+        raise Refused(NOT_TEXT) from error
     if "\0" in code:
-        raise Refused("it is not readable text")
-    if SECRET_NAME.match(path.name.lower()) or SECRET.search(code):
+        raise Refused(NOT_TEXT)
+    name = path.name.lower()
+    if SECRET_NAME.match(name) or SECRET.search(code):
         raise Refused("it seems to hold a secret")
-    if GENERATED_NAME.search(path.name.lower()) or GENERATED_MARK.search(code[:500]):
+    if GENERATED_NAME.search(name) or GENERATED_MARK.search(code[:HEADER_CHARACTERS]):
         raise Refused("it is generated code")
     return code
