@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
@@ -15,29 +16,50 @@ from blockdraft.sources.records import DATA_SUFFIXES, suffix
 from blockdraft.sources.text_files import open_text
 
 VENDORED = {
-    *("node_modules", "bower_components", "site-packages", "dist-packages", "pods"),
-    *("vendor", "vendors", "vendored", "_vendor", "extern"),
-    *("third_party", "third-party", "thirdparty", "3rdparty"),
+    "3rdparty",
+    "_vendor",
+    "bower_components",
+    "dist-packages",
+    "extern",
+    "node_modules",
+    "pods",
+    "site-packages",
+    "third-party",
+    "third_party",
+    "thirdparty",
+    "vendor",
+    "vendored",
+    "vendors",
 }
-GENERATED_FOLDER_MARKS = ("pyvenv.cfg", "conda-meta", "data/shard-*.arrow")  # and our runs
-ROTATED = re.compile(r"\.(jsonl|ndjson)[._-]\d[\d._T-]*(\.gz)?$")
+# These mark a virtual environment, a conda environment and one of our run folders.
+GENERATED_FOLDER_MARKS = ("pyvenv.cfg", "conda-meta", "data/shard-*.arrow")
+ROTATED_JSONL = re.compile(r"\.(jsonl|ndjson)[._-]\d[\d._T-]*(\.gz)?$")
 LOG = re.compile(r"\.log([._-]\d[\d._T-]*)?(\.gz)?$")
 METADATA = re.compile(r"(readme|licen[sc]e).*|(state|dataset_\w+)\.json", re.IGNORECASE)
 
-Rules = list[tuple[Path, GitIgnoreSpec]]  # each with its folder; later ones override
+
+class IgnoreFile(NamedTuple):
+    folder: Path  # its patterns are relative to this
+    patterns: GitIgnoreSpec
 
 
-def rules_in(folder: Path) -> Rules:
-    rules = []
+class FolderContents(NamedTuple):
+    paths: list[Path]
+    is_code: bool
+
+
+def ignore_files_in(folder: Path) -> list[IgnoreFile]:
+    found = []
     for path in (folder / ".git/info/exclude", folder / ".gitignore"):
         if path.is_file() and os.access(path, os.R_OK):
             with open_text(path, "replace") as file:
-                rules.append((folder, GitIgnoreSpec.from_lines(filter(is_pattern, file))))
-    return rules
+                patterns = GitIgnoreSpec.from_lines(filter(is_valid_pattern, file))
+            found.append(IgnoreFile(folder, patterns))
+    return found
 
 
-def is_pattern(line: str) -> bool:
-    """git passes over a line that it cannot parse."""
+def is_valid_pattern(line: str) -> bool:
+    """git passes over a line that it cannot parse, where pathspec raises."""
     try:
         GitIgnoreSpec.from_lines([line])
     except (ValueError, re.error):
@@ -45,93 +67,130 @@ def is_pattern(line: str) -> bool:
     return True
 
 
-def is_ignored(path: Path, rules: Rules, is_folder: bool = False) -> bool:
-    for folder, spec in reversed(rules):
-        name = path.relative_to(folder).as_posix() + "/" * is_folder
-        if (verdict := spec.check_file(name).include) is not None:
+def is_ignored(path: Path, ignore_files: list[IgnoreFile], is_folder: bool) -> bool:
+    """As in git, the last file with a matching pattern decides."""
+    for folder, patterns in reversed(ignore_files):
+        name = path.relative_to(folder).as_posix()
+        if is_folder:
+            name += "/"
+        verdict = patterns.check_file(name).include
+        if verdict is not None:
             return verdict
     return False
 
 
-def rules_above(folder: Path) -> Rules:
-    """Those of the repository around it. If they leave it out, the user's naming it wins."""
-    rules: Rules = []
-    for each in (folder, *folder.parents):
-        rules = rules if each == folder else rules_in(each) + rules
-        if (each / ".git").exists():
-            return [] if is_ignored(folder, rules, is_folder=True) else rules
+def ignore_files_above(folder: Path) -> list[IgnoreFile]:
+    """Those between the root of the enclosing repository and the folder, outermost first."""
+    if (folder / ".git").exists():
+        return []
+    found: list[IgnoreFile] = []
+    for parent in folder.parents:
+        found = ignore_files_in(parent) + found
+        if (parent / ".git").exists():
+            # A user who names an ignored folder wants it read.
+            return [] if is_ignored(folder, found, is_folder=True) else found
     return []
 
 
 def walk(
-    folder: Path, skips: Skips, left_out: frozenset[str] = frozenset(), ignoring: bool = True
+    folder: Path, skips: Skips, left_out: frozenset[str] = frozenset(), use_gitignore: bool = True
 ) -> Iterator[Path]:
-    """Files in a fixed order. A link within the folder adds nothing, as its file is read anyway."""
+    """The folder's files in a fixed order, without the subfolders that `left_out` names."""
     root = folder.resolve()
-    inherited = {folder: rules_above(root) if ignoring else []}
+    inherited = {folder: ignore_files_above(root) if use_gitignore else []}
 
-    def is_wanted(path: Path, rules: Rules, is_folder: bool) -> bool:
-        reason = None
-        if path.name.startswith(".") or (is_folder and path.name in {"__pycache__", *left_out}):
+    def is_wanted(path: Path, ignore_files: list[IgnoreFile], is_folder: bool) -> bool:
+        if path.name.startswith("."):
+            return False
+        if is_folder and (path.name == "__pycache__" or path.name in left_out):
             return False
         if path.is_symlink():
-            if Path(os.path.realpath(path)).is_relative_to(root):
-                return False
-            reason = "it is a link that leaves the folder"
-        elif is_ignored(root / path.relative_to(folder), rules, is_folder):
-            reason = ".gitignore lists it"
-        elif is_folder and path.name.lower() in VENDORED:
-            reason = "it is vendored code"
-        elif is_folder and any(any(path.glob(mark)) for mark in GENERATED_FOLDER_MARKS):
+            # A link within the folder loses nothing, as its file is read under its own name.
+            if not Path(os.path.realpath(path)).is_relative_to(root):
+                skips.counts["it is a link that leaves the folder"] += 1
             return False
-        if reason:
-            skips.counts[reason] += 1
-        return reason is None and (is_folder or path.is_file())
+        if is_ignored(root / path.relative_to(folder), ignore_files, is_folder):
+            skips.counts[".gitignore lists it"] += 1
+            return False
+        if not is_folder:
+            return path.is_file()
+        if path.name.lower() in VENDORED:
+            skips.counts["it is vendored code"] += 1
+            return False
+        return not is_generated_folder(path)
 
-    def unreadable(error: OSError) -> None:
+    def skip_unreadable(error: OSError) -> None:
         skips.add(str(error.filename), "it cannot be read")
 
-    for name, folders, files in os.walk(folder, onerror=unreadable):
-        parent = Path(name)
-        rules = inherited.pop(parent)
-        rules = rules + rules_in(root / parent.relative_to(folder)) if ignoring else rules
-        folders[:] = sorted(each for each in folders if is_wanted(parent / each, rules, True))
-        inherited |= {parent / each: rules for each in folders}
-        yield from (parent / f for f in sorted(files) if is_wanted(parent / f, rules, False))
+    for parent_name, subfolders, files in os.walk(folder, onerror=skip_unreadable):
+        parent = Path(parent_name)
+        ignore_files = inherited.pop(parent)
+        if use_gitignore:
+            ignore_files = ignore_files + ignore_files_in(root / parent.relative_to(folder))
+        # os.walk enters only the subfolders that stay in this list.
+        subfolders[:] = sorted(
+            name for name in subfolders if is_wanted(parent / name, ignore_files, is_folder=True)
+        )
+        for name in subfolders:
+            inherited[parent / name] = ignore_files
+        for name in sorted(files):
+            if is_wanted(parent / name, ignore_files, is_folder=False):
+                yield parent / name
+
+
+def is_generated_folder(folder: Path) -> bool:
+    return any(any(folder.glob(mark)) for mark in GENERATED_FOLDER_MARKS)
 
 
 def data_among(files: list[Path]) -> list[Path]:
-    """The files of the first kind that is there. Beside tables, plain JSON is often metadata."""
-    tables = [path for path in files if suffix(path) in DATA_SUFFIXES or ROTATED.search(path.name)]
-    return (
-        [path for path in tables if path.suffix.lower() != ".json"]
-        or tables
-        or [path for path in files if LOG.search(path.name)]
-        or [path for path in files if suffix(path) == ".txt"]
-    )
+    """The files of the most likely kind of data that is present."""
+    structured = [
+        path for path in files if suffix(path) in DATA_SUFFIXES or ROTATED_JSONL.search(path.name)
+    ]
+    # Beside other data files, a plain .json file is often metadata.
+    without_json = [path for path in structured if path.suffix.lower() != ".json"]
+    logs = [path for path in files if LOG.search(path.name)]
+    texts = [path for path in files if suffix(path) == ".txt"]
+    return without_json or structured or logs or texts
 
 
-def contents(folder: Path, skips: Skips, left_out: frozenset[str]) -> tuple[list[Path], bool]:
-    """Its source code, or else its data files, which git often ignores; and whether it is code."""
-    passed = Skips()
-    files = list(walk(folder, passed, left_out))
-    code, data = [path for path in files if is_code(path)], data_among(files)
-    # An unlisted language shows as a suffix that outnumbers the known code and the data.
-    others = Counter(path.suffix for path in files if not is_code(path) and may_be_code(path))
-    for ending, count in others.most_common(1):
-        if count > max(len(code), len(data)):
-            code = [path for path in files if is_code(path) or path.suffix == ending]
-    if code:
-        skips.counts.update(passed.counts)
-        unread = [path for path in data if suffix(path) not in (".json", ".txt")]
-    else:
-        files = list(walk(folder, skips, ignoring=False))
-        data = data_among(files)
-        unread = [path for path in sorted({*files} - {*data}) if not METADATA.fullmatch(path.name)]
-    if unread and (code or data):
+def code_among(files: list[Path], data_count: int) -> list[Path]:
+    """The files of listed languages, and of one more suffix if it outnumbers those and the data."""
+    listed = [path for path in files if is_code(path)]
+    unlisted = Counter(path.suffix for path in files if not is_code(path) and may_be_code(path))
+    if not unlisted:
+        return listed
+    commonest, count = unlisted.most_common(1)[0]
+    if count <= max(len(listed), data_count):
+        return listed
+    return [path for path in files if is_code(path) or path.suffix == commonest]
+
+
+def warn_of_unread(folder: Path, read_as: str, unread: list[Path], unread_kind: str) -> None:
+    if unread:
         note(
-            f"Warning: {folder} is read as {'source code' if code else 'data'}, without its "
-            f"{len(unread):,} {'data' if code else 'other'} files such as {unread[0]}. "
-            "Name those with --data if they hold prompts."
+            f"Warning: {folder} is read as {read_as}, without its {len(unread):,} {unread_kind} "
+            f"files such as {unread[0]}. Name those with --data if they hold prompts."
         )
-    return code or data, bool(code)
+
+
+def folder_contents(folder: Path, skips: Skips, left_out: frozenset[str]) -> FolderContents:
+    """A folder's source code, or else its data files."""
+    code_skips = Skips()  # these count only if the folder turns out to hold code
+    files = list(walk(folder, code_skips, left_out))
+    data = data_among(files)
+    code = code_among(files, len(data))
+    if code:
+        skips.counts.update(code_skips.counts)
+        # In a repository, .json and .txt files are seldom prompts.
+        unread = [path for path in data if suffix(path) not in (".json", ".txt")]
+        warn_of_unread(folder, "source code", unread, "data")
+        return FolderContents(code, is_code=True)
+
+    files = list(walk(folder, skips, use_gitignore=False))  # git is often told to ignore logs
+    data = data_among(files)
+    if data:
+        others = sorted(set(files) - set(data))
+        unread = [path for path in others if not METADATA.fullmatch(path.name)]
+        warn_of_unread(folder, "data", unread, "other")
+    return FolderContents(data, is_code=False)

@@ -21,7 +21,7 @@ from blockdraft.sources.conversations import (
     find,
 )
 from blockdraft.sources.example import Conversation, Skips
-from blockdraft.sources.folders import contents
+from blockdraft.sources.folders import folder_contents
 from blockdraft.sources.messages import Fields, columns_of
 from blockdraft.sources.records import DATA_SUFFIXES, Record, file_records, hub_records, suffix
 from blockdraft.sources.repository import code_conversations
@@ -134,8 +134,10 @@ class Reader:
     def folder(self, folder: Path) -> Iterator[Conversation]:
         is_standard = folder.resolve() == STANDARD_LIBRARY.resolve()
         left_out = STANDARD_LIBRARY_EXTRAS if is_standard else frozenset()
-        paths, are_code = contents(folder, self.skips, left_out)
-        return (self.code_files if are_code else self.data_files)(paths)
+        contents = folder_contents(folder, self.skips, left_out)
+        if contents.is_code:
+            return self.code_files(contents.paths)
+        return self.data_files(contents.paths)
 
 
 def read_source(

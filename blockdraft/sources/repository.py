@@ -7,13 +7,16 @@ import textwrap
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from blockdraft.files import digest
-from blockdraft.sources.code_files import LANGUAGES, read_code
+from blockdraft.sources.code_files import UNKNOWN_LANGUAGE, language_of, read_code
 from blockdraft.sources.example import Conversation, Skips
 from blockdraft.target.chat import Refused
 
-EXCERPT = 400  # characters; a long prompt costs as much as an answer, and teaches nothing
+# In characters. A long prompt costs as much compute as an answer, and only answers train.
+MAX_EXCERPT_LENGTH = 400
+MAX_TASK_LENGTH = 200
 MAX_EXCERPTS = 8
 
 INSTRUCTIONS = (
@@ -33,78 +36,109 @@ CODE_REQUESTS = (
     "Add type hints and comments:\n```python\n{code}\n```",
     "Explain what this code does:\n```python\n{code}\n```",
 )
-# A function gives one request, drawn from those whose fields it can fill. Instructions count most:
-# with short prompts and long answers, they yield half as many tokens again for the same compute.
+# A function gives one request, drawn from those whose fields it can fill. Instructions are drawn
+# most often: with short prompts and long answers, they yield 1.5 times the tokens for the compute.
 REQUESTS = 4 * INSTRUCTIONS + CODE_REQUESTS
 RAW_REQUESTS = ("{stub}\n", "{start}\n")
 
+NOT_VERBS = ("a", "an", "the", "this", "if", "same", "see")
+SENTENCE_END = re.compile(r"\.\s|\.$")
+THIRD_PERSON_ENDING = re.compile(r"(?<=ch|sh|ss)es$|(?<![isu])s$")
+TOP_LEVEL_BREAK = re.compile(r"\n\s*\n(?=\S)")  # blank lines before an unindented one
+PLACEHOLDER = re.compile(r"{(\w+)}")
 
-def functions(node: ast.Module | ast.ClassDef) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef]:
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class CodeRequest(NamedTuple):
+    line: int
+    prompt: str
+
+
+def functions(node: ast.Module | ast.ClassDef) -> Iterator[Function]:
     for child in node.body:
-        if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
+        if isinstance(child, Function):
             yield child
         elif isinstance(child, ast.ClassDef):
             yield from functions(child)
 
 
+def infinitive(verb: str) -> str:
+    if verb.endswith("ies"):
+        return verb.removesuffix("ies") + "y"
+    return THIRD_PERSON_ENDING.sub("", verb)
+
+
 def task_of(docstring: str) -> str | None:
     """A docstring's first sentence, as what follows "to": "Returns x." gives "return x"."""
-    sentence = re.split(r"\.\s|\.$", " ".join(docstring.split("\n\n")[0].split()))[0]
+    paragraph = docstring.split("\n\n")[0]
+    sentence = SENTENCE_END.split(" ".join(paragraph.split()))[0]
     verb, _, rest = sentence.partition(" ")
-    is_verb = verb.isalpha() and verb.lower() not in ("a", "an", "the", "this", "if", "same", "see")
-    if not is_verb or rest.count(" ") < 2 or len(sentence) > EXCERPT // 2:
+    if not verb.isalpha() or verb.lower() in NOT_VERBS:
         return None
-    verb = re.sub(r"(?<=ch|sh|ss)es$|(?<![isu])s$", "", re.sub("ies$", "y", verb.lower()))
-    return f"{verb} {rest}"
+    if rest.count(" ") < 2 or len(sentence) > MAX_TASK_LENGTH:
+        return None
+    return f"{infinitive(verb.lower())} {rest}"
 
 
-def fields_of(node: ast.FunctionDef | ast.AsyncFunctionDef, lines: list[str]) -> dict[str, str]:
-    def through(line: int | None) -> str:
-        return textwrap.dedent("\n".join(lines[node.lineno - 1 : line]))
+def template_fields(node: Function, lines: list[str]) -> dict[str, str]:
+    """The placeholders of the request templates that this function can fill."""
 
-    docstring, code = ast.get_docstring(node), through(node.end_lineno)
-    fields = {"name": node.name, "signature": f"{node.name}({ast.unparse(node.args)})"}
-    words = node.name.strip("_").replace("_", " ")
-    fields["task"] = task_of(docstring or "") or task_of(words) or ""
+    def source_up_to(last_line: int | None) -> str:
+        return textwrap.dedent("\n".join(lines[node.lineno - 1 : last_line]))
+
+    docstring = ast.get_docstring(node)
+    name_as_words = node.name.strip("_").replace("_", " ")
+    fields = {
+        "name": node.name,
+        "signature": f"{node.name}({ast.unparse(node.args)})",
+        "task": task_of(docstring or "") or task_of(name_as_words) or "",
+    }
     if docstring:
-        fields["stub"] = through(node.body[0].end_lineno)
-    if len(node.body) > 2 and (docstring or not node.name.startswith("_")):
-        fields["code"] = code
-        fields["start"] = through(node.body[1].end_lineno)
-    return {key: text for key, text in fields.items() if 0 < len(text) <= EXCERPT}
+        fields["stub"] = source_up_to(node.body[0].end_lineno)
+    is_public = not node.name.startswith("_")
+    if len(node.body) > 2 and (docstring or is_public):
+        fields["code"] = source_up_to(node.end_lineno)
+        fields["start"] = source_up_to(node.body[1].end_lineno)
+    return {key: text for key, text in fields.items() if 0 < len(text) <= MAX_EXCERPT_LENGTH}
 
 
-def function_requests(code: str, raw: bool) -> Iterator[tuple[int, str]]:
+def function_requests(code: str, raw: bool) -> Iterator[CodeRequest]:
     with warnings.catch_warnings(action="ignore"):
         try:
             tree = ast.parse(code)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return  # written for another Python; its excerpts still serve
+            return  # written for another version of Python; the file still gives excerpts
     lines = code.split("\n")
+    templates = RAW_REQUESTS if raw else REQUESTS
     for node in functions(tree):
         try:
-            fields = fields_of(node, lines)
+            fields = template_fields(node, lines)
         except (RecursionError, ValueError):  # a default value that cannot be written out again
             continue
-        usable = [
-            request
-            for request in (RAW_REQUESTS if raw else REQUESTS)
-            if set(re.findall(r"{(\w+)}", request)) <= set(fields)
-        ]
+        usable = [each for each in templates if set(PLACEHOLDER.findall(each)) <= set(fields)]
         if usable:
             # Seeded by content, so that copies of a function give duplicates, which are removed.
-            yield node.lineno, random.Random(digest(fields)).choice(usable).format(**fields)
+            template = random.Random(digest(fields)).choice(usable)
+            yield CodeRequest(node.lineno, template.format(**fields))
 
 
-def excerpt_requests(code: str, language: str, raw: bool, count: int) -> Iterator[tuple[int, str]]:
+def excerpt_requests(code: str, language: str, raw: bool, count: int) -> Iterator[CodeRequest]:
     """Ask to continue the file's prefix, and pieces further on that start after a blank line."""
-    starts = [0, *(match.end() for match in re.finditer(r"\n\s*\n(?=\S)", code))]
-    for start in starts[:: max(1, len(starts) // count)][:count]:
-        excerpt = code[start : start + EXCERPT].rpartition("\n")[0] or code[start:][:EXCERPT]
-        if excerpt.strip():
-            tag = "" if language == "source" else language.lower()
-            request = f"Continue this {language} file:\n```{tag}\n{excerpt}\n```"
-            yield code.count("\n", 0, start) + 1, f"{excerpt}\n" if raw else request
+    starts = [0, *(match.end() for match in TOP_LEVEL_BREAK.finditer(code))]
+    stride = max(1, len(starts) // count)
+    fence_tag = "" if language == UNKNOWN_LANGUAGE else language.lower()
+    for start in starts[::stride][:count]:
+        window = code[start : start + MAX_EXCERPT_LENGTH]
+        whole_lines, _, _ = window.rpartition("\n")
+        excerpt = whole_lines or window
+        if not excerpt.strip():
+            continue
+        if raw:
+            prompt = f"{excerpt}\n"
+        else:
+            prompt = f"Continue this {language} file:\n```{fence_tag}\n{excerpt}\n```"
+        yield CodeRequest(code.count("\n", 0, start) + 1, prompt)
 
 
 def code_conversations(path: Path, raw: bool, skips: Skips) -> Iterator[Conversation]:
@@ -115,9 +149,11 @@ def code_conversations(path: Path, raw: bool, skips: Skips) -> Iterator[Conversa
         skips.add(str(path), str(error))
         return
     skips.records += 1
-    language = LANGUAGES.get(path.suffix.lower(), "source")
+    language = language_of(path)
     requests = list(function_requests(code, raw)) if language == "Python" else []
-    requests += excerpt_requests(code, language, raw, 1 if requests else MAX_EXCERPTS)
-    group = digest(code)
-    for line, request in requests:
-        yield Conversation([{"role": "user", "content": request}], f"{path} line {line}", group)
+    excerpt_count = 1 if requests else MAX_EXCERPTS
+    requests += excerpt_requests(code, language, raw, excerpt_count)
+    group = digest(code)  # a file stays on one side of the validation split
+    for request in requests:
+        messages = [{"role": "user", "content": request.prompt}]
+        yield Conversation(messages, f"{path} line {request.line}", group)
