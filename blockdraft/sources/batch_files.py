@@ -31,7 +31,7 @@ class BatchOutputs:
             fields = columns_of(record) if self.results and isinstance(record, dict) else {}
             if "custom_id" in fields:
                 record = self.results.get(self._once("input", fields, where), {}) | fields
-            yield where, record
+            yield Record(where, record)
 
     def _once(self, side: str, fields: Fields, where: str) -> str:
         name = str(fields["custom_id"])

@@ -68,9 +68,9 @@ def rows_of(fields: Fields, columns: ColumnSettings) -> list[Any] | None:
 def unwrapped(records: Iterable[Record], columns: ColumnSettings) -> Iterator[Record]:
     for where, record in records:
         if isinstance(record, dict) and (rows := rows_of(columns_of(record), columns)):
-            yield from ((f"{where}, item {n}", each) for n, each in enumerate(rows, 1))
+            yield from (Record(f"{where}, item {n}", each) for n, each in enumerate(rows, 1))
         else:
-            yield where, record
+            yield Record(where, record)
 
 
 @dataclass(frozen=True)
