@@ -6,12 +6,12 @@ from typing import Any
 
 from blockdraft.errors import InputError
 from blockdraft.sources.conversations import request_in
-from blockdraft.sources.messages import Fields, columns_of
+from blockdraft.sources.messages import Fields, fields_of
 from blockdraft.sources.records import Record
 
 
 def is_batch_output(record: Any) -> bool:
-    fields = columns_of(record) if isinstance(record, dict) else {}
+    fields = fields_of(record) if isinstance(record, dict) else {}
     has_result = not {"response", "error"}.isdisjoint(fields)
     has_prompt = bool(request_in(fields)) or not {"messages", "prompt"}.isdisjoint(fields)
     return "custom_id" in fields and has_result and not has_prompt
@@ -23,12 +23,12 @@ class BatchOutputs:
         self.uses: Counter[str] = Counter()
         for where, record in records:
             if is_batch_output(record):
-                fields = columns_of(record)
+                fields = fields_of(record)
                 self.results[self._once("output", fields, where)] = fields
 
     def joined(self, records: Iterable[Record]) -> Iterator[Record]:
         for where, record in records:
-            fields = columns_of(record) if self.results and isinstance(record, dict) else {}
+            fields = fields_of(record) if self.results and isinstance(record, dict) else {}
             if "custom_id" in fields:
                 record = self.results.get(self._once("input", fields, where), {}) | fields
             yield Record(where, record)

@@ -4,13 +4,21 @@ import ast
 import json
 import re
 import warnings
-from contextlib import suppress
+from collections.abc import Iterable
 from typing import Any
 
 from blockdraft.config import ColumnSettings
 from blockdraft.files import digest
-from blockdraft.sources.example import Conversation
-from blockdraft.sources.messages import Fields, columns_of, messages_of, plain, text_of, tools_of
+from blockdraft.sources.example import Conversation, first_user_message
+from blockdraft.sources.messages import (
+    Fields,
+    fields_of,
+    has_any,
+    messages_of,
+    normalize_name,
+    text_of,
+    tools_of,
+)
 from blockdraft.sources.records import TOO_DEEP, as_json
 from blockdraft.sources.responses import CUT_SHORT, check_succeeded, is_response, logged_answer
 from blockdraft.sources.text_files import is_too_deep, parse_if_json
@@ -29,121 +37,184 @@ class NoPrompt(Refused):
     """The record has no column that is known to hold a prompt."""
 
 
-def find(names: Any, asked: str | None, known: tuple[str, ...]) -> str | None:
+def find_column(names: Iterable[str], asked: str | None, known: tuple[str, ...]) -> str | None:
     """The column that the user named, or else the first known one."""
-    present = {plain(name) for name in names}
-    return next((name for name in ([plain(asked)] if asked else known) if name in present), None)
+    present = {normalize_name(name) for name in names}
+    wanted = (normalize_name(asked),) if asked else known
+    return next((name for name in wanted if name in present), None)
 
 
 def request_in(fields: Fields) -> Fields:
-    """The body of a logged request, or nothing."""
-    nested = (parse_if_json(fields.get(key)) for key in REQUEST_COLUMNS)
-    request = columns_of(next((each for each in nested if isinstance(each, dict)), {}))
-    return request and request | request_in(request)
+    """The body of a logged request. Empty for any other record."""
+    for key in REQUEST_COLUMNS:
+        value = parse_if_json(fields.get(key))
+        if isinstance(value, dict):
+            request = fields_of(value)
+            return request | request_in(request)  # an HTTP log nests the body in the request
+    return {}
+
+
+def follow_path(value: Any, path: list[str]) -> Any:
+    for key in path:
+        value = parse_if_json(value)
+        if not isinstance(value, dict):
+            return None
+        value = fields_of(value).get(normalize_name(key))
+    return value
 
 
 def value_at(fields: Fields, name: str) -> str | None:
-    """A column or a dotted path, in the record or else in its metadata."""
-    paths = [name], name.split("."), ["metadata", name]
-    for path in paths:
-        value: Any = fields
-        for key in path:
-            value = parse_if_json(value)
-            value = columns_of(value).get(plain(key)) if isinstance(value, dict) else None
+    """A column or a dotted path, in the record or else in its metadata, as text."""
+    for path in ([name], name.split("."), ["metadata", name]):
+        value = follow_path(fields, path)
         if value not in (None, ""):
             return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return None
 
 
-def turns_in(prompt: Any, column: str) -> Any:
-    """A table holds a list as JSON text, or as Python prints it."""
-    is_turns = isinstance(prompt, str) and TURNS_AS_TEXT.match(prompt)
-    if not is_turns and column not in LIST_COLUMNS:
+def parse_if_python_list(text: str) -> Any:
+    """pandas writes a list to a CSV file as Python prints it. Other text stays as it is."""
+    if not text.startswith(("[{", "['")) or len(text) >= MAX_LITERAL:
+        return text
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return as_json(ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text
+
+
+def parse_turns(prompt: Any, column: str) -> Any:
+    """The list of turns that a table's cell holds as text. Any other prompt stays as it is."""
+    if not isinstance(prompt, str):
         return prompt
-    found = parse_if_json(prompt)
-    if isinstance(found, str) and found.startswith(("[{", "['")) and len(found) < MAX_LITERAL:
-        unreadable = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-        with suppress(*unreadable), warnings.catch_warnings(action="ignore"):
-            found = as_json(ast.literal_eval(found))
-    if isinstance(found, str) and is_turns and column in LIST_COLUMNS:
+    looks_like_turns = TURNS_AS_TEXT.match(prompt)
+    if not looks_like_turns and column not in LIST_COLUMNS:
+        return prompt
+    parsed = parse_if_json(prompt)
+    if isinstance(parsed, str):
+        parsed = parse_if_python_list(parsed)
+    if isinstance(parsed, str) and looks_like_turns and column in LIST_COLUMNS:
         raise Refused(f"its {column} are not valid JSON")
-    return found if isinstance(found, list) else prompt
+    return parsed if isinstance(parsed, list) else prompt
 
 
-def prompt_of(fields: Fields, column: str) -> list[Message]:
-    prompt = turns_in(fields[column], column)
-    first = prompt[0] if isinstance(prompt, list) and prompt else prompt
-    if isinstance(prompt, list) and isinstance(first, int | float | list):
-        raise Refused("its prompt is not text")
-    if isinstance(prompt, list) and isinstance(first, dict):
+def alpaca_history(fields: Fields) -> list[Message]:
+    """Alpaca's `history`: pairs of a question and its answer."""
+    pairs = parse_if_json(fields.get("history"))
+    if not isinstance(pairs, list):
+        return []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        return []
+    messages = []
+    for question, answer in pairs:
+        messages.append({"role": "user", "content": text_of(question)})
+        messages.append({"role": "assistant", "content": text_of(answer)})
+    return messages
+
+
+def text_prompt_messages(prompt: Any, fields: Fields, column: str) -> list[Message]:
+    text = text_of(prompt)
+    if column == "instruction" and fields.get("input"):
+        text += "\n\n" + text_of(fields["input"])
+    return [*alpaca_history(fields), {"role": "user", "content": text}]
+
+
+def prompt_messages(fields: Fields, column: str) -> list[Message]:
+    prompt = parse_turns(fields[column], column)
+    if not isinstance(prompt, list) or not prompt:
+        messages = text_prompt_messages(prompt, fields, column)
+    elif isinstance(prompt[0], dict):
         messages = messages_of(prompt)
+    elif isinstance(prompt[0], int | float | list):  # token ids
+        raise Refused("its prompt is not text")
     else:
-        text = text_of(first)  # later turns follow answers that the file does not hold
-        if column == "instruction" and fields.get("input"):
-            text += "\n\n" + text_of(fields["input"])
-        messages = [*earlier_turns(fields), {"role": "user", "content": text}]
-    system = fields.get("system") or (column == "input" and fields.get("instructions"))
+        # A list of questions. The later ones follow answers that the file does not hold.
+        messages = text_prompt_messages(prompt[0], fields, column)
+
+    system = fields.get("system")
+    if not system and column == "input":  # the Responses API
+        system = fields.get("instructions")
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": text_of(system)})
     return messages
 
 
-def earlier_turns(fields: Fields) -> list[Message]:
-    """Alpaca's `history`: pairs of a question and its answer."""
-    pairs = parse_if_json(fields.get("history"))
-    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
-        return []
-    roles = "user", "assistant"
-    return [{"role": roles[n], "content": text_of(pair[n])} for pair in pairs for n in (0, 1)]
+def answer_value(fields: Fields, asked: str | None) -> Any:
+    """The answer's column. JSON text in it is parsed only if it is a server's response."""
+    column = find_column(fields, asked, (*ANSWER_COLUMNS, "response_body"))
+    answer = fields.get(column or "")
+    parsed = parse_if_json(answer)
+    return parsed if is_response(parsed) else answer
+
+
+def append_answer(messages: list[Message], answer: Message) -> None:
+    if messages[-1]["role"] == "assistant":
+        # The request prefilled the answer, or the log has appended it to the request already.
+        prefill = messages.pop()["content"]
+        answer["content"] = prefill + answer["content"].removeprefix(prefill)
+    messages.append(answer)
+
+
+def check_replayable(fields: Fields) -> None:
+    endpoint = str(fields.get("url", fields.get("path")))
+    if endpoint.endswith(("/embeddings", "/moderations")):
+        raise Refused("it asks for no text")
+    if fields.get("previous_response_id"):
+        raise Refused("its history is on the server, under previous_response_id")
+
+
+def session_id(fields: Fields) -> str | None:
+    for key in SESSION_COLUMNS:
+        if value := value_at(fields, key):
+            return value
+    return None
+
+
+def template_variables(fields: Fields) -> dict[str, Any] | None:
+    variables = parse_if_json(fields.get("chat_template_kwargs"))
+    return variables if isinstance(variables, dict) and variables else None
 
 
 def conversation_of(
     record: Any, where: str, columns: ColumnSettings, group_by: str | None = None
 ) -> Conversation:
+    """Raises `Refused` with the reason if the record cannot be used."""
     if is_too_deep(record):
         raise Refused(TOO_DEEP)
     if isinstance(record, str | list):
         record = {columns.prompt_column or "prompt": record}
-    outer = columns_of(record)
+    outer = fields_of(record)
     request = request_in(outer)
     fields = outer | request
-    answer = fields.get(
-        find(fields, columns.answer_column, (*ANSWER_COLUMNS, "response_body")) or ""
-    )
-    answer = parse_if_json(answer) if is_response(parse_if_json(answer)) else answer
+    answer = answer_value(fields, columns.answer_column)
     is_request = bool(request) or is_response(answer)
-    column = find(fields, columns.prompt_column, PROMPT_COLUMNS)
+    column = find_column(fields, columns.prompt_column, PROMPT_COLUMNS)
     if column is None:
         raise NoPrompt("it has no prompt")
-    # In a dataset, a column of errors may be the subject of its prompts.
-    if is_request or column == "messages" or {"status_code", "response"} & set(outer):
+    # Only a log's status counts. In a dataset, an `error` may be what the prompt asks about.
+    if is_request or column == "messages" or has_any(outer, "status_code", "response"):
         check_succeeded(outer)
-    if str(fields.get("url", fields.get("path"))).endswith(("/embeddings", "/moderations")):
-        raise Refused("it asks for no text")
-    if fields.get("previous_response_id"):
-        raise Refused("its history is on the server, under previous_response_id")
+    check_replayable(fields)
 
-    messages, cut = prompt_of(fields, column), False
-    opening = next((m["content"] for m in messages if m["role"] == "user"), "")
+    messages = prompt_messages(fields, column)
+    opening = first_user_message(messages)
     if not opening.strip():
         raise Refused("its prompt is empty")
-    if answer not in (None, "", []) and (is_request or messages[-1]["role"] != "assistant"):
-        message, cut = logged_answer(answer)
-        if messages[-1]["role"] == "assistant":  # the request began the answer, or the log ends it
-            begun = messages.pop()["content"]
-            message["content"] = begun + message["content"].removeprefix(begun)
-        messages.append(message)
-    cut |= plain(outer.get("finish_reason")) in CUT_SHORT
-    # Logs repeat a session's history in each request, so its opening can stand for its name.
-    session = next(filter(None, (value_at(fields, key) for key in SESSION_COLUMNS)), opening)
-    variables = parse_if_json(fields.get("chat_template_kwargs"))
+    cut = normalize_name(outer.get("finish_reason")) in CUT_SHORT
+    has_answer = answer not in (None, "", [])
+    if has_answer and (is_request or messages[-1]["role"] != "assistant"):
+        logged = logged_answer(answer)
+        append_answer(messages, logged.message)
+        cut = cut or logged.cut
+    # Logs repeat a session's history in each request, so its opening can stand for its id.
+    session = session_id(fields) or opening
     return Conversation(
-        messages,
-        where,
-        digest(session),
-        tools_of(fields),
-        cut,
-        variables if isinstance(variables, dict) and variables else None,
-        is_request,
-        group_by and value_at(fields, group_by),
+        messages=messages,
+        where=where,
+        group=digest(session),
+        tools=tools_of(fields),
+        cut=cut,
+        variables=template_variables(fields),
+        is_request=is_request,
+        label=group_by and value_at(fields, group_by),
     )

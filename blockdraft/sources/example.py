@@ -12,6 +12,10 @@ NAMED_PER_REASON = 5
 MOST_REASONS = 20
 
 
+def first_user_message(messages: list[Message]) -> str:
+    return next((message["content"] for message in messages if message["role"] == "user"), "")
+
+
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]

@@ -18,11 +18,11 @@ from blockdraft.sources.conversations import (
     REQUEST_COLUMNS,
     NoPrompt,
     conversation_of,
-    find,
+    find_column,
 )
 from blockdraft.sources.example import Conversation, Skips
 from blockdraft.sources.folders import folder_contents
-from blockdraft.sources.messages import Fields, columns_of
+from blockdraft.sources.messages import Fields, fields_of
 from blockdraft.sources.records import DATA_SUFFIXES, Record, file_records, hub_records, suffix
 from blockdraft.sources.repository import code_conversations
 from blockdraft.target.chat import Refused
@@ -50,7 +50,7 @@ def is_remote(source: str) -> bool:
 
 def rows_of(fields: Fields, columns: ColumnSettings) -> list[Any] | None:
     """The records within an export: a list under one key, or a list or numbered object a column."""
-    column = find(fields, columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS)
+    column = find_column(fields, columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS)
     if column is None:
         return next((fields[key] for key in WRAPPERS if isinstance(fields.get(key), list)), None)
     cells = [
@@ -67,7 +67,7 @@ def rows_of(fields: Fields, columns: ColumnSettings) -> list[Any] | None:
 
 def unwrapped(records: Iterable[Record], columns: ColumnSettings) -> Iterator[Record]:
     for where, record in records:
-        if isinstance(record, dict) and (rows := rows_of(columns_of(record), columns)):
+        if isinstance(record, dict) and (rows := rows_of(fields_of(record), columns)):
             yield from (Record(f"{where}, item {n}", each) for n, each in enumerate(rows, 1))
         else:
             yield Record(where, record)
@@ -112,9 +112,9 @@ class Reader:
 
     def records(self, path: Path, skips: Skips) -> Iterator[Record]:
         def score(cells: list[str]) -> int:
-            if not find(cells, self.columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS):
+            if not find_column(cells, self.columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS):
                 return 0
-            return 2 if find(cells, self.columns.answer_column, ANSWER_COLUMNS) else 1
+            return 2 if find_column(cells, self.columns.answer_column, ANSWER_COLUMNS) else 1
 
         return file_records(path, score, skips)
 
