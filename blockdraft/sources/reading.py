@@ -1,7 +1,13 @@
-"""Whatever --data names, read into conversations."""
+"""Whatever --data names, read into conversations.
+
+A source is a file, a folder or a hub dataset. Source code becomes requests in `repository`. Data
+becomes raw records in `records`, which are joined or unwrapped here where an export needs it, and
+each record becomes a conversation in `conversations`.
+"""
 
 import re
 import sysconfig
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +15,6 @@ from typing import Any
 
 from blockdraft.config import ColumnSettings
 from blockdraft.errors import InputError
-from blockdraft.sources.batch_files import BatchOutputs, is_batch_output
 from blockdraft.sources.code_files import LANGUAGES, is_code
 from blockdraft.sources.conversations import (
     ANSWER_COLUMNS,
@@ -19,10 +24,11 @@ from blockdraft.sources.conversations import (
     NoPrompt,
     conversation_of,
     find_column,
+    request_in,
 )
 from blockdraft.sources.example import Conversation, Skips
 from blockdraft.sources.folders import folder_contents
-from blockdraft.sources.messages import Fields, fields_of
+from blockdraft.sources.messages import Fields, fields_of, has_any
 from blockdraft.sources.records import DATA_SUFFIXES, Record, file_records, hub_records, suffix
 from blockdraft.sources.repository import code_conversations
 from blockdraft.target.chat import Refused
@@ -31,46 +37,120 @@ STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 # Not every Python ships these, and they are test suites and tables more than code.
 STANDARD_LIBRARY_EXTRAS = frozenset({"test", "tests", "idlelib", "lib2to3", "encodings"})
 HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+){0,2}")
-UNKNOWN_RECORDS = 100  # this many in a row from the start, and the rest is not worth reading
-WRAPPERS = ("data", "records", "rows", "items", "examples", "prompts", "requests")
+# If a file starts with this many records that have no prompt, its columns are at fault.
+MAX_UNKNOWN_RECORDS = 100
+WRAPPER_KEYS = ("data", "records", "rows", "items", "examples", "prompts", "requests")
 
 
 def is_remote(source: str) -> bool:
-    """Whether a source is a hub dataset. One that is neither that nor here is refused."""
+    """Whether a source is a hub dataset. Raises if it is neither that nor a local path."""
     path = Path(source).expanduser()
     if source and path.exists():
         if not (path.is_file() or path.is_dir()):
             raise InputError(f"{source} is a pipe or a device. Save its content to a file.")
         return False
-    is_file = suffix(path) in (*DATA_SUFFIXES, *LANGUAGES, ".txt")
-    if is_file or not HUB_DATASET.fullmatch(source):
+    looks_like_file = suffix(path) in (*DATA_SUFFIXES, *LANGUAGES, ".txt")
+    if looks_like_file or not HUB_DATASET.fullmatch(source):
         raise InputError(f"{source!r:.200} does not exist. Name a file, a folder or a hub dataset.")
     return True
 
 
-def rows_of(fields: Fields, columns: ColumnSettings) -> list[Any] | None:
-    """The records within an export: a list under one key, or a list or numbered object a column."""
-    column = find_column(fields, columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS)
-    if column is None:
-        return next((fields[key] for key in WRAPPERS if isinstance(fields.get(key), list)), None)
-    cells = [
-        [*each.values()] if isinstance(each, dict) and all(map(str.isdigit, each)) else each
-        for each in fields.values()
-    ]
-    if not all(isinstance(each, list) for each in cells) or len({*map(len, cells)}) > 1:
-        return None
-    prompts = cells[[*fields].index(column)]
-    if column in LIST_COLUMNS or not prompts or not all(isinstance(p, str) for p in prompts):
-        return None
-    return [dict(zip(fields, row, strict=True)) for row in zip(*cells, strict=True)]
+def column_cells(value: Any) -> Any:
+    """pandas' `to_json` writes a column as an object whose keys are the row numbers."""
+    if isinstance(value, dict) and all(key.isdigit() for key in value):
+        return list(value.values())
+    return value
 
 
-def unwrapped(records: Iterable[Record], columns: ColumnSettings) -> Iterator[Record]:
-    for where, record in records:
-        if isinstance(record, dict) and (rows := rows_of(fields_of(record), columns)):
-            yield from (Record(f"{where}, item {n}", each) for n, each in enumerate(rows, 1))
+def columns_to_rows(fields: Fields, prompt_column: str) -> list[Fields] | None:
+    """The rows of an object that holds a whole table by column, or None for any other object."""
+    if prompt_column in LIST_COLUMNS:  # its list is the turns of one conversation
+        return None
+    table = {name: column_cells(value) for name, value in fields.items()}
+    if not all(isinstance(cells, list) for cells in table.values()):
+        return None
+    prompts = table[prompt_column]
+    if any(len(cells) != len(prompts) for cells in table.values()):
+        return None
+    if not all(isinstance(prompt, str) for prompt in prompts):
+        return None
+    return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+
+
+def nested_rows(value: Any, columns: ColumnSettings) -> list[Any] | None:
+    """The records within an export that is one object, such as {"data": [...]}."""
+    if not isinstance(value, dict):
+        return None
+    fields = fields_of(value)
+    prompt_column = find_column(fields, columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS)
+    if prompt_column is not None:
+        return columns_to_rows(fields, prompt_column)
+    for key in WRAPPER_KEYS:
+        if isinstance(fields.get(key), list):
+            return fields[key]
+    return None
+
+
+def unwrap_exports(records: Iterable[Record], columns: ColumnSettings) -> Iterator[Record]:
+    for record in records:
+        if rows := nested_rows(record.value, columns):
+            for number, row in enumerate(rows, 1):
+                yield Record(f"{record.where}, item {number}", row)
         else:
-            yield Record(where, record)
+            yield record
+
+
+def is_batch_output(value: Any) -> bool:
+    """OpenAI's Batch API keeps requests and results in separate files, linked by `custom_id`."""
+    if not isinstance(value, dict):
+        return False
+    fields = fields_of(value)
+    has_prompt = bool(request_in(fields)) or has_any(fields, "messages", "prompt")
+    return "custom_id" in fields and has_any(fields, "response", "error") and not has_prompt
+
+
+def repeated_id(where: str) -> InputError:
+    return InputError(f"{where} repeats a custom_id. Give each batch a folder of its own.")
+
+
+class BatchOutputs:
+    """The results of a batch, to be joined to its requests."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.results: dict[str, Fields] = {}
+        self.joined_ids: set[str] = set()
+        for where, value in records:
+            if not is_batch_output(value):
+                continue
+            fields = fields_of(value)
+            custom_id = str(fields["custom_id"])
+            if custom_id in self.results:
+                raise repeated_id(where)
+            self.results[custom_id] = fields
+
+    def join(self, record: Record) -> Record:
+        if not self.results or not isinstance(record.value, dict):
+            return record
+        fields = fields_of(record.value)
+        if "custom_id" not in fields:
+            return record
+        custom_id = str(fields["custom_id"])
+        if custom_id in self.joined_ids:
+            raise repeated_id(record.where)
+        self.joined_ids.add(custom_id)
+        return Record(record.where, self.results.get(custom_id, {}) | fields)
+
+
+def no_prompt_column(source: str | Path, first_record: Fields) -> InputError:
+    if is_batch_output(first_record):
+        return InputError(
+            f"{source} holds a batch's answers without their requests. "
+            "Name a folder with both files."
+        )
+    names = ", ".join(map(str, first_record))
+    return InputError(
+        f"{source} has no known prompt column; it has: {names:.300}. Name one with --prompt-column."
+    )
 
 
 @dataclass(frozen=True)
@@ -80,81 +160,103 @@ class Reader:
     skips: Skips
     group_by: str | None
 
-    def parse(self, source: object, records: Iterable[Record]) -> Iterator[Conversation]:
-        unknown: list[str] = []  # held back until it is clear that the columns are not at fault
-        known, first = False, None
-        for where, record in unwrapped(records, self.columns):
-            try:
-                conversation = conversation_of(record, where, self.columns, self.group_by)
-            except NoPrompt:
-                first = record if first is None else first
-                unknown.append(where)
-                if not known and len(unknown) >= UNKNOWN_RECORDS:
-                    break
-            except Refused as error:
-                self.skips.add(where, str(error))
-            else:
-                known = True
-                self.skips.records += 1
-                yield conversation
-        if first is not None and not known:
-            if is_batch_output(first):
-                raise InputError(
-                    f"{source} holds a batch's answers without their requests. "
-                    "Name a folder with both files."
-                )
-            raise InputError(
-                f"{source} has no known prompt column; it has: {', '.join(map(str, first)):.300}. "
-                "Name one with --prompt-column."
-            )
-        for where in unknown:
-            self.skips.add(where, "it has no prompt")
-
-    def records(self, path: Path, skips: Skips) -> Iterator[Record]:
-        def score(cells: list[str]) -> int:
-            if not find_column(cells, self.columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS):
-                return 0
-            return 2 if find_column(cells, self.columns.answer_column, ANSWER_COLUMNS) else 1
-
-        return file_records(path, score, skips)
-
-    def data_files(self, paths: list[Path]) -> Iterator[Conversation]:
-        def is_output(path: Path) -> bool:
-            return is_batch_output(next(self.records(path, Skips(quiet=True)), ("", None))[1])
-
-        outputs = [path for path in paths if paths[1:] and is_output(path)]
-        outputs = outputs if len(outputs) < len(paths) else []
-        batch = BatchOutputs(each for path in outputs for each in self.records(path, self.skips))
-        for path in (path for path in paths if path not in outputs):
-            yield from self.parse(path, batch.joined(self.records(path, self.skips)))
-
-    def code_files(self, paths: list[Path]) -> Iterator[Conversation]:
-        return (each for path in paths for each in code_conversations(path, self.raw, self.skips))
+    def source(self, source: str) -> Iterator[Conversation]:
+        if is_remote(source):
+            return self.conversations(source, hub_records(source))
+        path = Path(source).expanduser()
+        if path.is_dir():
+            return self.folder(path)
+        if is_code(path):
+            return self.code_files([path])
+        return self.data_files([path])
 
     def folder(self, folder: Path) -> Iterator[Conversation]:
-        is_standard = folder.resolve() == STANDARD_LIBRARY.resolve()
-        left_out = STANDARD_LIBRARY_EXTRAS if is_standard else frozenset()
+        is_standard_library = folder.resolve() == STANDARD_LIBRARY.resolve()
+        left_out = STANDARD_LIBRARY_EXTRAS if is_standard_library else frozenset()
         contents = folder_contents(folder, self.skips, left_out)
         if contents.is_code:
             return self.code_files(contents.paths)
         return self.data_files(contents.paths)
 
+    def code_files(self, paths: list[Path]) -> Iterator[Conversation]:
+        for path in paths:
+            yield from code_conversations(path, self.raw, self.skips)
+
+    def data_files(self, paths: list[Path]) -> Iterator[Conversation]:
+        output_paths = self.batch_output_files(paths)
+        batch = BatchOutputs(record for path in output_paths for record in self.records(path))
+        for path in paths:
+            if path not in output_paths:
+                yield from self.conversations(path, map(batch.join, self.records(path)))
+
+    def batch_output_files(self, paths: list[Path]) -> list[Path]:
+        """The files that hold a batch's results, if another file is left to hold its requests."""
+        if len(paths) < 2:
+            return []
+        output_paths = []
+        for path in paths:
+            # Quiet, since the file is read again and its skips are counted then.
+            first = next(file_records(path, self.header_score, Skips(quiet=True)), None)
+            if first is not None and is_batch_output(first.value):
+                output_paths.append(path)
+        return output_paths if len(output_paths) < len(paths) else []
+
+    def records(self, path: Path) -> Iterator[Record]:
+        return file_records(path, self.header_score, self.skips)
+
+    def header_score(self, cells: list[str]) -> int:
+        if not find_column(cells, self.columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS):
+            return 0
+        return 2 if find_column(cells, self.columns.answer_column, ANSWER_COLUMNS) else 1
+
+    def conversations(
+        self, source: str | Path, records: Iterable[Record]
+    ) -> Iterator[Conversation]:
+        # Records without a prompt are reported last. If no record has one, a single error that
+        # lists the columns is of more use than a warning for each.
+        without_prompt: list[str] = []
+        first_without_prompt = None
+        found_prompt = False
+        for where, value in unwrap_exports(records, self.columns):
+            try:
+                conversation = conversation_of(value, where, self.columns, self.group_by)
+            except NoPrompt:
+                if first_without_prompt is None:
+                    first_without_prompt = value
+                without_prompt.append(where)
+                if not found_prompt and len(without_prompt) >= MAX_UNKNOWN_RECORDS:
+                    break
+            except Refused as error:
+                self.skips.add(where, str(error))
+            else:
+                found_prompt = True
+                self.skips.records += 1
+                yield conversation
+        if first_without_prompt is not None and not found_prompt:
+            raise no_prompt_column(source, first_without_prompt)
+        for where in without_prompt:
+            self.skips.add(where, "it has no prompt")
+
+
+def empty_source(source: str, skipped: Counter[str]) -> InputError:
+    missing = "records or source code" if Path(source).expanduser().is_dir() else "records"
+    if skipped:
+        reason, _ = skipped.most_common(1)[0]
+        missing = f"usable {missing} (skipped as {reason})"
+    return InputError(f"{source} holds no {missing}. Name a source with prompts or code in it.")
+
 
 def read_source(
     source: str, columns: ColumnSettings, raw: bool, skips: Skips, group_by: str | None = None
 ) -> Iterator[Conversation]:
-    reader, skipped = Reader(columns, raw, skips, group_by), skips.counts.copy()
-    path = None if is_remote(source) else Path(source).expanduser()
-    if path is None:
-        found = reader.parse(source, hub_records(source))
-    elif path.is_dir():
-        found = reader.folder(path)
-    else:
-        found = (reader.code_files if is_code(path) else reader.data_files)([path])
-    if (first := next(found, None)) is None:
-        reasons = (skips.counts - skipped).most_common(1)
-        kind = "records or source code" if path and path.is_dir() else "records"
-        kind = f"usable {kind} (skipped as {reasons[0][0]})" if reasons else kind
-        raise InputError(f"{source} holds no {kind}. Name a source with prompts or code in it.")
+    """Streams a source's conversations, and raises if it has none.
+
+    `raw` is for a target without a chat template. `group_by` names the field that labels them.
+    """
+    skipped_before = skips.counts.copy()  # several sources may share one count
+    conversations = Reader(columns, raw, skips, group_by).source(source)
+    first = next(conversations, None)
+    if first is None:
+        raise empty_source(source, skips.counts - skipped_before)
     yield first
-    yield from found
+    yield from conversations
