@@ -23,15 +23,15 @@ class Conversation:
     group: str  # conversations of one group stay on one side of the validation split
     tools: list[Any] | None = None
     cut: bool = False  # the log says that its last answer hit a token limit
-    variables: dict[str, Any] | None = None  # the request's own, for the chat template
-    is_request: bool = False  # a server was asked for its last turn alone
+    variables: dict[str, Any] | None = None  # the request's chat_template_kwargs
+    is_request: bool = False  # from a request log, so only its last turn was generated for it
     label: str | None = None  # its value of --group-by
 
     def examples(self) -> list["Example"]:
         """One example for each assistant turn, and one for a last turn that awaits an answer."""
         roles = [message["role"] for message in self.messages]
-        asked = roles.index("user")  # a greeting before it answers nothing
-        turns = [i for i, role in enumerate(roles) if i > asked and role == "assistant"]
+        first_question = roles.index("user")  # a greeting before it answers nothing
+        turns = [turn for turn in range(first_question, len(roles)) if roles[turn] == "assistant"]
         if self.messages[-1]["role"] != "assistant":
             turns.append(len(self.messages))
         return [Example(self, turn) for turn in turns]
@@ -39,10 +39,10 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Example:
-    """One answer's place in a conversation."""
+    """One assistant turn of a conversation: the prompt, and the logged answer if it has one."""
 
     conversation: Conversation
-    turn: int
+    turn: int  # the answer's index in the messages
 
     @property
     def history(self) -> list[Message]:
@@ -50,7 +50,8 @@ class Example:
 
     @property
     def answer(self) -> Message | None:
-        return next(iter(self.conversation.messages[self.turn :]), None)
+        messages = self.conversation.messages
+        return messages[self.turn] if self.turn < len(messages) else None
 
     @property
     def cut(self) -> bool:
@@ -58,9 +59,11 @@ class Example:
 
     def key(self, with_answer: bool) -> str:
         """Equal for duplicates."""
-        own = [variables] if (variables := self.conversation.variables) else []
         answer = self.answer if with_answer else None
-        return digest(self.history, self.conversation.tools, answer, *own)
+        parts: list[Any] = [self.history, self.conversation.tools, answer]
+        if self.conversation.variables:
+            parts.append(self.conversation.variables)
+        return digest(*parts)
 
 
 @dataclass
@@ -68,18 +71,21 @@ class Skips:
     """Counts what was skipped and why, and names the first few places of each reason."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    first: str = ""
+    first: str = ""  # the place and reason of the first skip
     records: int = 0  # that were read and not skipped; a source file is one
     quiet: bool = False
 
     def summary(self, outcome: str) -> str:
-        read = f"Read {self.records:,} record{'s' * (self.records != 1)}: {outcome}"
-        reasons = self.counts.most_common(MOST_REASONS)
-        return read + "".join(f"; skipped {count:,} as {why}" for why, count in reasons) + "."
+        noun = "record" if self.records == 1 else "records"
+        parts = [f"Read {self.records:,} {noun}: {outcome}"]
+        for reason, count in self.counts.most_common(MOST_REASONS):
+            parts.append(f"skipped {count:,} as {reason}")
+        return "; ".join(parts) + "."
 
     def add(self, where: str, reason: str) -> None:
         self.counts[reason] += 1
-        self.first = self.first or f"{where}: {reason}"
-        is_few = self.counts[reason] <= NAMED_PER_REASON and len(self.counts) <= MOST_REASONS
-        if is_few and not self.quiet:
+        if not self.first:
+            self.first = f"{where}: {reason}"
+        within_limits = self.counts[reason] <= NAMED_PER_REASON and len(self.counts) <= MOST_REASONS
+        if within_limits and not self.quiet:
             note(f"Warning: skipped {where}: {reason}.")

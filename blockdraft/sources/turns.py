@@ -1,7 +1,8 @@
-"""Each turn once, although an agent's log repeats the whole history in every request.
+"""Count each turn once, although an agent's log repeats the whole history in every request.
 
-A turn belongs to the request that asked for it, which has its true tools and system turn. Its
-copies in later requests may differ in those, and lack its reasoning.
+The last turn of a conversation is an *original*: its record has the tools and the system message
+that it was generated with. Earlier turns are *copies*, which may differ in those and lack the
+reasoning. Every original is kept, and one copy of each turn whose original is not in the log.
 """
 
 import json
@@ -9,103 +10,146 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
 
 from blockdraft.files import digest
-from blockdraft.sources.example import Conversation, Example
+from blockdraft.sources.example import Conversation, Example, first_user_message
 from blockdraft.target.chat import Message
 
-SYSTEM = ("system", "developer")
-TABLES = """
+SYSTEM_ROLES = ("system", "developer")
+CREATE_TABLES = """
     CREATE TABLE conversations (body TEXT);
-    CREATE TABLE own (mark TEXT, conversation, turn);
-    CREATE TABLE copies (name TEXT PRIMARY KEY, mark, unanswered, rank, conversation, turn);
-    CREATE INDEX own_marks ON own (mark);
+    CREATE TABLE originals (turn_id TEXT, conversation, turn);
+    CREATE TABLE copies (key TEXT PRIMARY KEY, turn_id, history_id, rank, conversation, turn);
+    CREATE INDEX originals_by_id ON originals (turn_id);
 """
-# Where a turn's own request is not in the log, the next one after it stands in.
+ADD_ORIGINAL = "INSERT INTO originals VALUES (?, ?, ?)"
 ADD_COPY = """
-    INSERT INTO copies VALUES (:name, :mark, :unanswered, :rank, :conversation, :turn)
-    ON CONFLICT (name) DO UPDATE
-    SET unanswered = :unanswered, rank = :rank, conversation = :conversation, turn = :turn
+    INSERT INTO copies VALUES (:key, :turn_id, :history_id, :rank, :conversation, :turn)
+    ON CONFLICT (key) DO UPDATE
+    SET history_id = :history_id, rank = :rank, conversation = :conversation, turn = :turn
     WHERE :rank < rank
 """
-KEPT = """
-    SELECT conversation, turn FROM own UNION ALL SELECT conversation, turn FROM copies
-    WHERE NOT EXISTS (SELECT 1 FROM own WHERE own.mark IN (copies.mark, copies.unanswered))
-    ORDER BY 1, 2
+# A request that was logged without its response is an original too, known by its history alone.
+SELECT_KEPT = """
+    SELECT conversation, turn FROM originals
+    UNION ALL
+    SELECT conversation, turn FROM copies WHERE NOT EXISTS (
+        SELECT 1 FROM originals WHERE originals.turn_id IN (copies.turn_id, copies.history_id)
+    )
+    ORDER BY conversation, turn
 """
 
 
-def essence(message: Message) -> str:
-    """What a client keeps of a message when it sends it again."""
+class TurnIds(NamedTuple):
+    turn_id: str  # equal for a turn and its copies
+    history_id: str  # of the messages before it
+
+
+def message_id(message: Message) -> str:
+    """A digest of what a client keeps of a message when it sends it again."""
+    _, _, after_reasoning = message["content"].rpartition("</think>")
     functions = [call["function"] for call in message.get("tool_calls", [])]
-    return digest(message["role"], message["content"].rpartition("</think>")[2].strip(), functions)
+    return digest(message["role"], after_reasoning.strip(), functions)
 
 
-def is_logged(conversation: Conversation) -> bool:
-    """A request, or a record that names its session."""
-    opening = next(m["content"] for m in conversation.messages if m["role"] == "user")
-    return conversation.is_request or conversation.group != digest(opening)
+def is_from_log(conversation: Conversation) -> bool:
+    has_session_id = conversation.group != digest(first_user_message(conversation.messages))
+    return conversation.is_request or has_session_id
 
 
-def marks_of(conversation: Conversation) -> dict[int, tuple[str, str]]:
-    """For each place, a name for the turn there, and one for the request that it answers."""
-    marks, history, previous, loosely = {}, conversation.group, "", is_logged(conversation)
-    seen: Counter[tuple[str, str]] = Counter()
-    for place, message in enumerate(conversation.messages):
-        if message["role"] not in SYSTEM:
-            said = essence(message)
-            seen[previous, said] += 1
-            # In a log only the message before it counts, since agents shorten or drop older ones.
-            before = (conversation.group, previous, seen[previous, said]) if loosely else history
-            marks[place] = digest(before, said), history
-            history, previous = digest(history, said), said
-    return marks | {len(conversation.messages): (history, history)}
+def turn_ids(conversation: Conversation) -> dict[int, TurnIds]:
+    """By index in the messages. The index past the end is that of an answer yet to come."""
+    from_log = is_from_log(conversation)
+    ids = {}
+    history_id = conversation.group
+    previous = ""
+    repeats: Counter[tuple[str, str]] = Counter()
+    for index, message in enumerate(conversation.messages):
+        if message["role"] in SYSTEM_ROLES:
+            continue
+        current = message_id(message)
+        if from_log:
+            # Agents shorten or drop older messages, so only the previous one identifies a turn.
+            repeats[previous, current] += 1
+            context = (conversation.group, previous, repeats[previous, current])
+            turn_id = digest(context, current)
+        else:
+            turn_id = digest(history_id, current)
+        ids[index] = TurnIds(turn_id, history_id)
+        history_id = digest(history_id, current)
+        previous = current
+    ids[len(conversation.messages)] = TurnIds(history_id, history_id)
+    return ids
+
+
+def setup_id(conversation: Conversation) -> str:
+    """Tells apart a dataset's chats that differ only in their system messages or tools."""
+    if is_from_log(conversation):
+        return ""  # an agent changes both from one request to the next
+    systems = [message for message in conversation.messages if message["role"] in SYSTEM_ROLES]
+    return digest(systems, conversation.tools)
+
+
+def copy_rank(last: Example) -> str:
+    """Of a turn's copies, the one with the lowest rank is kept.
+
+    That is the one in the shortest conversation, which is the next request after the turn's own.
+    Content breaks ties, so that the order of reading decides nothing.
+    """
+    return f"{len(last.conversation.messages):09d}{last.key(with_answer=True)}"
 
 
 class Turns:
-    """They wait in an SQLite store, so memory does not grow with the data."""
+    """The turns to train on. They are kept in SQLite, so memory does not grow with the data."""
 
     def __init__(
         self, store: sqlite3.Connection, conversations: Iterable[Conversation], answered: bool
     ) -> None:
         """With `answered`, turns that await their answer are left out."""
-        self.store, self.count, self.unanswered = store, 0, 0
-        store.executescript(TABLES)
+        self.store = store
+        self.count = 0  # originals and copies
+        self.unanswered = 0
+        store.executescript(CREATE_TABLES)
         for conversation in conversations:
             self._add(conversation, answered)
 
     def __iter__(self) -> Iterator[tuple[int, Example]]:
         """In the order of reading, each with the row of its conversation."""
-        for row, turns in groupby(self.store.execute(KEPT), key=lambda found: found[0]):
+        for row, kept in groupby(self.store.execute(SELECT_KEPT), key=itemgetter(0)):
             conversation = self.conversation(row)
-            yield from ((row, Example(conversation, turn)) for _, turn in turns)
+            for _, turn in kept:
+                yield row, Example(conversation, turn)
 
     def conversation(self, row: int) -> Conversation:
         query = "SELECT body FROM conversations WHERE rowid = ?"
-        return Conversation(**json.loads(self.store.execute(query, [row]).fetchone()[0]))
+        (body,) = self.store.execute(query, [row]).fetchone()
+        return Conversation(**json.loads(body))
 
     def _add(self, conversation: Conversation, answered: bool) -> None:
-        examples, marks = conversation.examples(), marks_of(conversation)
+        *copies, last = conversation.examples()
+        ids = turn_ids(conversation)
         body = json.dumps(vars(conversation))
         row = self.store.execute("INSERT INTO conversations VALUES (?)", [body]).lastrowid
-        # Shorter conversations come first, and the order of reading decides nothing.
-        rank = f"{len(conversation.messages):09d}{examples[-1].key(True)}" if examples[1:] else ""
-        # Chats of a dataset may differ in nothing but their system turns or tools.
-        systems = [message for message in conversation.messages if message["role"] in SYSTEM]
-        setting = "" if is_logged(conversation) else digest(systems, conversation.tools)
-        for example in examples:
-            mark, unanswered = marks[example.turn]
-            if answered and example.answer is None:
-                self.unanswered += 1
-                continue
+        if answered and last.answer is None:
+            self.unanswered += 1
+        else:
             self.count += 1
-            if example is examples[-1]:
-                self.store.execute("INSERT INTO own VALUES (?, ?, ?)", (mark, row, example.turn))
-            else:
-                values = {
-                    "name": mark + setting,
-                    "mark": mark,
-                    "unanswered": unanswered,
-                    "rank": rank,
-                }
-                self.store.execute(ADD_COPY, values | {"conversation": row, "turn": example.turn})
+            self.store.execute(ADD_ORIGINAL, (ids[last.turn].turn_id, row, last.turn))
+        if not copies:
+            return
+        self.count += len(copies)
+        rank = copy_rank(last)
+        setup = setup_id(conversation)
+        for copy in copies:
+            turn_id, history_id = ids[copy.turn]
+            values = {
+                "key": turn_id + setup,
+                "turn_id": turn_id,
+                "history_id": history_id,
+                "rank": rank,
+                "conversation": row,
+                "turn": copy.turn,
+            }
+            self.store.execute(ADD_COPY, values)
