@@ -121,11 +121,11 @@ def text_prompt_messages(prompt: Any, fields: Fields, column: str) -> list[Messa
 
 def prompt_messages(fields: Fields, column: str) -> list[Message]:
     prompt = parse_turns(fields[column], column)
-    if not isinstance(prompt, list) or not prompt:
+    if not isinstance(prompt, list):
         messages = text_prompt_messages(prompt, fields, column)
-    elif isinstance(prompt[0], dict):
+    elif prompt and isinstance(prompt[0], dict):
         messages = messages_of(prompt)
-    elif isinstance(prompt[0], int | float | list):  # token ids
+    elif not prompt or isinstance(prompt[0], int | float | list):  # nothing, or token ids
         raise Refused("its prompt is not text")
     else:
         # A list of questions. The later ones follow answers that the file does not hold.

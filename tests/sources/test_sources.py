@@ -188,6 +188,7 @@ def test_unknown_columns_are_listed_and_can_be_named(tmp_path):
         ("quote.csv", b'prompt\na\n"b\nc\nd\n', "line 3 has a broken quote"),
         ("data.csv", b"id,type,query\n1,question,Why\n2,task,Go\n", "it has: id, type, query"),
         ("ids.jsonl", b'{"prompt": [1, 2]}', "its prompt is not text"),
+        ("none.jsonl", b'{"messages": []}', "its prompt is not text"),
         ("out.jsonl", b'{"custom_id": "a", "response": {}}', "Name a folder with both files"),
         ("cut.json", b'[\n{"prompt": "a"},\n{"pro', "line 3 is not valid JSON"),
         ("cut.jsonl.gz", FILES["PACKED.JSONL.GZ"][:-20], "Export it again"),
