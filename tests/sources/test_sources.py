@@ -232,3 +232,10 @@ def test_rotated_logs_are_read_and_other_files_are_named(tmp_path, capsys):
 def test_a_tsv_need_not_quote(tmp_path):
     (tmp_path / "a.tsv").write_text('prompt\tresponse\n"Hi" in French?\tSalut\n')
     assert read(tmp_path / "a.tsv") == [tiny.chat('"Hi" in French?', "Salut")]
+
+
+def test_an_array_may_hold_whatever_python_writes(tmp_path):
+    prompt = "Half an emoji: \ud83d"
+    record = {"prompt": prompt, "scores": [float("nan"), float("-inf")], "id": 2**70}
+    (tmp_path / "a.json").write_text(json.dumps([record], indent=2))
+    assert read(tmp_path / "a.json") == [tiny.chat(prompt)]
