@@ -161,7 +161,7 @@ class RunFolder:
 
     def record_domains(self, entries: list[str], folders: list[Path]) -> None:
         """For a `train` that follows a `prepare` with several entries in --data."""
-        self.record("domains", {"data": entries, "folders": list(map(self.movable, folders))})
+        self.record("domains", {"data": entries, "folders": list(map(self.relative_name, folders))})
 
     def data_entries(self) -> list[str] | None:
         """The --data that the run was prepared with."""
@@ -174,10 +174,10 @@ class RunFolder:
 
     def stored_names(self, domains: list[Domain]) -> list[str]:
         """The inverse of `training_data`, for a checkpoint."""
-        names = [self.movable(domain.folder) for domain in domains]
+        names = [self.relative_name(domain.folder) for domain in domains]
         return [] if names == [self.data.name] else names
 
-    def movable(self, folder: Path) -> str:
+    def relative_name(self, folder: Path) -> str:
         """A folder within the run is named relative to it, and so moves with it."""
         own = self.path.resolve()
         folder = folder.resolve()
@@ -199,14 +199,14 @@ class RunFolder:
 
     def save_checkpoint(self, state: TrainState, tensors: dict[str, Tensor], keep: int) -> None:
         checkpoint.save(self.checkpoints, state, tensors, keep)
-        self.record("written", self.recorded("written") | {"checkpoint": state.step})
+        self.record("written", self.recorded("written") | {"checkpoint": True})
 
     def save_draft(self, draft: Draft, origin: Origin, card: Card) -> None:
         # Recorded first and with the one before, so that either is known as ours after a kill.
         checksums = [self.draft_checksum(), tensor_checksum(stored_tensors(draft))]
         written: dict[str, Any] = {"drafts": [each for each in checksums if each]}
         if checkpoint.saved(self.checkpoints):
-            written["checkpoint"] = self.recorded("written").get("checkpoint", card.steps)
+            written["checkpoint"] = True
         self.record("written", written)
         save_draft(draft, origin, self.draft)
         card.write(self.draft, draft.config)
@@ -238,23 +238,32 @@ class RunFolder:
     def _claim_weights(self, last: Checkpoint | None) -> None:
         written = self.recorded("written")
         checksum = self.draft_checksum()
-        is_recorded = checksum in written.get("drafts", [])
         if last is None:
-            # Only a run that never reached a checkpoint has a draft that is cheap to make again.
-            if not is_recorded or "checkpoint" in written:
+            if not self._is_draft_of_a_start(checksum):
                 raise InputError(
                     f"{self.draft} holds a draft, and there is no checkpoint to continue from. "
-                    "Choose another --out, with --init to start from that draft."
+                    "Move it away to train anew, or name it as --init with another --out."
                 )
         elif checksum is None or "drafts" not in written:
-            # Cut, or from before run.json had checksums. The config shows whether it is ours.
-            if not (self.draft / "config.json").exists():
+            # The weights are cut, or run.json has no checksums. Our files beside them must do.
+            if not ((self.draft / "config.json").exists() or (self.draft / FACTS).exists()):
                 raise not_ours(self.draft / WEIGHTS)
-        elif not is_recorded:
+        elif checksum not in written["drafts"]:
             raise InputError(
                 f"{self.draft / WEIGHTS} was changed or replaced since this run wrote it. "
                 "Move it away, and the run makes its own again from its checkpoint."
             )
+
+    def _is_draft_of_a_start(self, checksum: str | None) -> bool:
+        """Whether a run wrote it before its first checkpoint, so that it is cheap to make again."""
+        written = self.recorded("written")
+        if written:
+            return checksum in written.get("drafts", []) and "checkpoint" not in written
+        # Without that record, only the untrained copy of an --init draft can be recognized.
+        card = self.draft / FACTS
+        return (
+            "init" in self.recorded("train") and is_card(card) and read_json(card).get("steps") == 0
+        )
 
     def claim_report(self) -> None:
         claim(self.report, is_eval_results)

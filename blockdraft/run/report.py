@@ -58,7 +58,8 @@ class ReportStage:
             "verify": job.options[Sampling].verify,
             "show_answers": job.options[ReportSettings].show_answers,
         }
-        results = ranks.on_main(partial(current_report, job.folder, basis))
+        earlier_step = job.plan.checkpoint.state.best_step if job.plan.checkpoint else 0
+        results = ranks.on_main(partial(current_report, job.folder, basis, earlier_step))
         if results is None:
             results = self._evaluate()
             results["settings"] |= basis
@@ -82,26 +83,29 @@ class ReportStage:
             show_answers=job.options[ReportSettings].show_answers,
         )
         # What training left over goes to eval, and what it overran comes out of eval.
-        left = job.budget.left() - self.spare_seconds / 2
-        seconds = min(max(left, 0), 2 * self.eval_seconds)
+        left = job.budget.left() - self.spare_seconds
+        seconds = min(max(left, self.eval_seconds / 2), 2 * self.eval_seconds)
         return evaluation.decode({HELD_OUT: prompts} if prompts else {}, Budget(seconds / 60))
 
 
-def current_report(folder: RunFolder, basis: dict[str, Any]) -> EvalResults | None:
+def current_report(
+    folder: RunFolder, basis: dict[str, Any], earlier_step: int
+) -> EvalResults | None:
     """The stored one, if it was made from the same draft and data."""
     if not folder.report.exists() or folder.report.stat().st_size == 0:
         return None
     stored = read_results(folder.report)
-    settings = {"draft_step": basis["draft_step"]} | stored["settings"]  # that key is optional
+    # A report that names no step is of the draft that this command found.
+    settings = {"draft_step": earlier_step} | stored["settings"]
     return stored if basis.items() <= settings.items() else None
 
 
 def save_report(folder: RunFolder, results: EvalResults) -> None:
-    """Its acceptance length goes into the draft's card too."""
+    """Its acceptance length goes into the draft's card too, if it has one."""
     domains: dict[str, Any] = results["domains"]
     figures = domains.get(HELD_OUT, {}).get("without_loops", {})
     card = Card.read(str(folder.draft))
-    if figures.get("acceptance_length"):
+    if card.target and figures.get("acceptance_length"):
         decoded = {
             "prompts": figures["prompts"],
             "acceptance_length": figures["acceptance_length"],

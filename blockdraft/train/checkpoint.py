@@ -47,7 +47,8 @@ class Checkpoint:
 
 
 def saved(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-*.safetensors"))
+    """A copy that the user keeps here under another name is none of ours."""
+    return sorted(folder.glob(f"step-{'[0-9]' * 9}.safetensors"))
 
 
 def newest(folder: Path, verify: bool = True) -> Checkpoint | None:
@@ -58,7 +59,10 @@ def newest(folder: Path, verify: bool = True) -> Checkpoint | None:
             return found
         note(f"Warning: {path} is damaged, so the checkpoint before it is used.")
     if paths:
-        raise InputError(f"No checkpoint in {folder} is whole. Delete it to train from the start.")
+        raise InputError(
+            f"No checkpoint in {folder} is intact. To train from the start, "
+            "move that folder and the draft beside it away."
+        )
     return None
 
 
@@ -78,7 +82,7 @@ def read(path: Path, verify: bool) -> Checkpoint | None:
 def is_sound(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bool:
     if "checksum" in metadata:
         return tensor_checksum(tensors, metadata["state"]) == metadata["checksum"]
-    return all(tensor.isfinite().all() for tensor in tensors.values())  # the format allows none
+    return all(tensor.isfinite().all() for tensor in tensors.values())  # it has no checksum
 
 
 def save(folder: Path, state: TrainState, tensors: dict[str, Tensor], keep: int) -> None:

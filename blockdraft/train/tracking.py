@@ -111,11 +111,11 @@ class Log:
 @contextmanager
 def open_log(path: Path, settings: TrackSettings, run_id: str, state: TrainState) -> Iterator[Log]:
     """Continue a run's metrics after the state's step. Trackers keep their files beside them."""
+    ranks.on_main(lambda: trim_metrics(path, state.step))
     trackers = []
     if ranks.rank() == 0:
         from accelerate.tracking import TensorBoardTracker, WandBTracker
 
-        trim_metrics(path, state.step)
         folder = path.parent
         if "wandb" in (settings.track or ()):
             run = {"id": run_id, "resume": "allow", "name": folder.resolve().name, "dir": folder}

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from blockdraft.run.folder import RunFolder
+from blockdraft.train.trainer import Trainer
 from tests import tiny
 from tests.conftest import in_process
 
@@ -98,6 +99,30 @@ def test_a_file_of_the_users_is_refused_by_name_before_any_work(name, repeat, tm
     message = repeat(tmp_path, status=2).err.splitlines()[-1]
     assert str(tmp_path / name.partition("/")[0]) in message
     assert contents(tmp_path) == before
+
+
+def test_an_adapting_run_that_died_before_run_json_had_checksums_starts_again(
+    cli, finished, tmp_path, monkeypatch
+):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    flags = "train", "--init", finished / "draft", "--data", finished, "--steps", 2
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", die)
+        cli(*flags, "--out", tmp_path, status=1)
+    record = json.loads((tmp_path / "run.json").read_text())
+    del record["written"]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    assert "of 2" in cli(*flags, "--out", tmp_path).err
+
+
+def test_a_checkpoint_that_the_user_kept_under_another_name_stays(cli, run):
+    first = min(run.glob("checkpoints/*"))
+    kept = [shutil.copy(first, first.with_stem(name)) for name in (f"{first.stem}-a", "step-best")]
+    shown = cli("train", "--out", run, "--steps", 8, "--checkpoint-every", 1)
+    assert "Continuing from step 4" in shown.err
+    assert [path.exists() for path in (first, *kept)] == [False, True, True]
 
 
 def test_a_draft_that_was_put_in_place_of_the_runs_own_stays(cli, run):
