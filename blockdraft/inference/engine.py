@@ -48,7 +48,7 @@ class Engine:
         # In the order of the KV cache's rows. A finished sequence marks a free row.
         self.rows: list[Sequence] = []
         self.row_limit = 0  # how many rows the KV cache was reserved for
-        self.is_reserved = True  # whether the KV cache fits all that was submitted
+        self.cache_fits_all = True  # false from a submission until the cache is sized for it
 
     @property
     def has_work(self) -> bool:
@@ -63,7 +63,7 @@ class Engine:
             )
         sequence = Sequence(request, min(request.max_new_tokens, limit - len(request.prompt)))
         self.waiting.append(sequence)
-        self.is_reserved = False
+        self.cache_fits_all = False
         return sequence
 
     def abort(self, sequence: Sequence) -> None:
@@ -79,7 +79,7 @@ class Engine:
         """Run one prefill or one decoding step. Returns the sequences that grew."""
         if not self.has_work:
             return []
-        if not self.is_reserved:
+        if not self.cache_fits_all:
             self._reserve()
         free_rows = self._rows_to_fill()
         grown = self._prefill(free_rows) if free_rows else self._decode()
@@ -110,13 +110,13 @@ class Engine:
         capacity = self.runner.round_capacity(rows, capacity)
         rows = min(rows, self.target.rows_that_fit(capacity))
         if rows >= len(self.rows):
-            self.runner.reserve(rows, capacity)
+            self.runner.reserve(rows, capacity, keep_content=bool(self.rows))
             self.row_limit = rows
-            self.is_reserved = True
+            self.cache_fits_all = True
 
     def _rows_to_fill(self) -> range:
         """Consecutive free rows, if a request is ready for one."""
-        if not (self.waiting and self.is_reserved):
+        if not (self.waiting and self.cache_fits_all):
             return range(0)
         for row, sequence in enumerate(self.rows):
             if sequence.finished:
@@ -124,7 +124,7 @@ class Engine:
         return range(len(self.rows), self.row_limit)
 
     def _prefill(self, free_rows: range) -> list[Sequence]:
-        """The next request, and those after it that can share its pass: short, and as long."""
+        """The next request, with following prompts of equal length that fit the same chunk."""
         group = [self.waiting.popleft()]
         length = len(group[0].request.prompt)
         most = min(len(free_rows), PREFILL_CHUNK[self.target.device.type] // length)

@@ -1,6 +1,6 @@
 """CUDA graphs: a step is recorded once for each shape, and replayed with one launch."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -15,8 +15,17 @@ class Graphs:
         self.warmed_up: set[Hashable] = set()
         self.recorded: dict[Hashable, tuple[list[Tensor], Callable[[], Any]]] = {}
         self.pool: Any = None
+        self.variant: Hashable = None
 
-    def run(self, key: Hashable, step: Step, inputs: Sequence[Tensor]) -> Any:
+    def keep_only(self, variant: Hashable) -> None:
+        """Drop the recordings if they were made for another variant, such as another sampling."""
+        if variant != self.variant:
+            self.variant = variant
+            self.warmed_up.clear()
+            self.recorded.clear()
+            self.pool = None
+
+    def run(self, key: Hashable, step: Step, inputs: list[Tensor]) -> Any:
         """The result holds until the next call. `key` names all that `step` reads on the host."""
         key = key, *(tensor.shape for tensor in inputs)
         # A step changes the caches, so it cannot be tried out. Its first real run is the warm-up.

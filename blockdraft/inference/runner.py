@@ -1,11 +1,12 @@
 """The model runner: the device's side of a step, and the owner of the KV caches.
 
 A decoding step runs the target on each row's tree, chooses a token at every node, keeps the path of
-accepted guesses in the caches, and has the proposer guess again. Within it no shape depends on data
-and nothing waits for the device, so a CUDA graph can hold it. The host then reads the new tokens
-and the next guesses together.
+accepted guesses in the caches, and has the proposer guess again. On a GPU no shape in it depends on
+data and nothing waits for the device, so a CUDA graph can hold it. The host then reads the new
+tokens and the next guesses together.
 """
 
+import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -70,6 +71,10 @@ class StepResult(NamedTuple):
     trace: Trace | None
 
 
+def round_up(value: int, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple
+
+
 class ModelRunner:
     def __init__(
         self, target: Target, proposer: Proposer | None = None, trace_taps: tuple[int, ...] = ()
@@ -128,9 +133,11 @@ class ModelRunner:
                 branches = not all(tree.is_chain for tree in trees)
                 outputs = self._decode(end, branches, propose, groups, *self._on_device(inputs))
             else:
-                end = min(end + -end % GRAPHED_LENGTH, self.cache.capacity)
-                step = partial(self._decode, end, width > 2, propose, groups)
-                outputs = self.graphs.run((end, propose, sequences[0].rule), step, inputs)
+                self.graphs.keep_only(sequences[0].rule)
+                end = min(round_up(end, GRAPHED_LENGTH), self.cache.capacity)
+                branches = width > 2  # two nodes are always a chain
+                step = partial(self._decode, end, branches, propose, groups)
+                outputs = self.graphs.run((end, propose), step, inputs)
             return self._read(outputs, sequences)
 
     def _decode(
@@ -211,7 +218,7 @@ class ModelRunner:
         return proposal, noise
 
     def _read(self, outputs: StepOutputs, sequences: list[Sequence]) -> list[StepResult]:
-        """The one place where the host waits for the device."""
+        """On a GPU, the one place where the host waits for it."""
         counts = outputs.verdict.counts.tolist()
         tokens = outputs.verdict.tokens.tolist()
         arrays = []
@@ -249,13 +256,17 @@ class ModelRunner:
         return is_fused_on_gpu and rows <= GRAPHED_ROWS and not self.records_traces
 
     def round_capacity(self, rows: int, capacity: int) -> int:
-        return capacity + -capacity % GRAPHED_CAPACITY if self.can_graph(rows) else capacity
+        return round_up(capacity, GRAPHED_CAPACITY) if self.can_graph(rows) else capacity
 
-    def reserve(self, rows: int, capacity: int) -> None:
-        """Make room for this many sequences of this many tokens. Running ones keep their rows."""
+    def reserve(self, rows: int, capacity: int, keep_content: bool = False) -> None:
+        """Make room for this many sequences of this many tokens."""
         if rows <= self.cache.rows and capacity <= self.cache.capacity:
             return
-        self.graphs = Graphs(self.device) if self.can_graph(rows) else None
+        self.graphs = None
+        if not keep_content:
+            self.release()  # so that two caches need not fit at once
+        if self.can_graph(rows):
+            self.graphs = Graphs(self.device)
         with self.no_grad():
             self.cache = self.cache.resized(rows, capacity)
             self.draft_cache = self.draft_cache.resized(rows, capacity)

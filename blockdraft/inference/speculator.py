@@ -118,8 +118,11 @@ class Speculator:
 
         def pieces() -> Iterator[str]:  # apart, so that bad input is refused before the first read
             with self._engine(uses_trees, tree_nodes, 1) as engine:
-                engine.submit(request)
-                yield from stops.stream(engine.run())
+                sequence = engine.submit(request)
+                try:
+                    yield from stops.stream(engine.run())
+                finally:  # a stream may be left unread
+                    engine.abort(sequence)
 
         return pieces()
 
@@ -131,8 +134,11 @@ class Speculator:
         if engine is None:
             engine = self._models.tree_engine(nodes) if uses_trees else self._models.chain_engine()
         engine.max_batch_size = batch_size
-        yield engine
-        self._idle = {(uses_trees, nodes): engine}
+        try:
+            yield engine
+        finally:
+            if not engine.has_work:
+                self._idle = {(uses_trees, nodes): engine}
 
     def _uses_trees(self, sampling: Sampling, nodes: int | None, chain: bool) -> bool:
         Speculation(tree_nodes=nodes)

@@ -16,6 +16,7 @@ from blockdraft.inference.proposer import DraftProposer
 from blockdraft.inference.runner import ModelRunner
 from blockdraft.inference.sequence import Request, Sequence
 from blockdraft.inference.tree import Tree
+from blockdraft.target.cache import KVCache
 from tests import tiny
 
 SAMPLED = Sampling(1.0)
@@ -146,7 +147,24 @@ def test_a_recording_serves_only_the_sampling_that_it_was_made_for():
     requests = [Request([0, 1], 18, Sampling(temperature)) for temperature in (0, 0.3, 2)]
     expected = [each.tokens for each in Engine(target).generate(requests)]
     assert [each.tokens for each in graphed.generate(requests)] == expected
-    assert len(graphs.recorded) == 3
+    assert graphs.replays > 10
+    assert len(graphs.recorded) == 1
+
+
+def test_an_idle_cache_is_freed_before_a_larger_one_is_made(monkeypatch):
+    target, draft = pair("qwen3")
+    engine = tiny.engine(target, draft)
+    with_graphs(engine, 1, 8)  # which keep the cache between requests
+    sizes = []
+    resized = KVCache.resized
+
+    def noted(cache, rows, capacity):
+        sizes.append(cache.capacity)
+        return resized(cache, rows, capacity)
+
+    monkeypatch.setattr(KVCache, "resized", noted)
+    engine.generate([Request([0, 1], 18)])
+    assert sizes == [0, 0]
 
 
 def test_a_step_is_recorded_again_as_the_context_grows(monkeypatch):

@@ -67,6 +67,14 @@ def test_a_stream_survives_bytes_that_change_how_earlier_ones_read():
     assert pieces == ["", "é", "", "a", "a"]
 
 
+def test_a_stream_that_is_left_unread_does_not_disturb_the_next_answer(speculator):
+    expected = speculator.generate(["Count to 4"], 16, chain=True)
+    stream = speculator.stream("Hi", 64, chain=True)
+    next(stream)
+    stream.close()
+    assert speculator.generate(["Count to 4"], 16, chain=True) == expected
+
+
 def test_two_streams_can_be_read_in_turns(speculator):
     streams = [speculator.stream(prompt, 16) for prompt in ("Hi", "Count to 4")]
     texts = ["".join(pieces) for pieces in zip(*zip_longest(*streams, fillvalue=""), strict=True)]
