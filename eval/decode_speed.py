@@ -58,7 +58,7 @@ def main() -> None:
     engine = Engine(target, DraftProposer(draft, target), planner)
     speculative = step_seconds(engine, prompt, options.steps)
 
-    read = layer_weights * target.dtype.itemsize + target.head_weight.nbytes
+    read = layer_weights * target.dtype.itemsize + target.lm_head_weight.nbytes
     read += options.length * target.probed.bytes_per_token()
     name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
     stated = next((rate for key, rate in BYTES_PER_SECOND.items() if key in name), None)

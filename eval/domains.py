@@ -7,8 +7,7 @@ from pathlib import Path
 from blockdraft.config import FeatureSettings
 from blockdraft.data.domains import Domain
 from blockdraft.data.features import Features
-from blockdraft.eval.benchmarking import all_answers
-from blockdraft.eval.replay import replayed_length
+from blockdraft.eval.benchmarking import all_answers, replayed_length
 from blockdraft.formats.reading import load_draft
 from blockdraft.inference.models import for_decoding
 from blockdraft.run.folder import RunFolder

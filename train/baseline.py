@@ -41,7 +41,7 @@ class Baseline:
         self.draft.to(target.device)
         self.optimizer = torch.optim.AdamW(self.draft.parameters(), rate, fused=True)
         self.in_bf16 = trains_in_bf16("auto", target)
-        self.head = target.head_weight.to(torch.bfloat16 if self.in_bf16 else torch.float32)
+        self.lm_head = target.lm_head_weight.to(torch.bfloat16 if self.in_bf16 else torch.float32)
 
     def step(self, progress: float) -> None:
         """`progress` is the share of the time that is spent."""
@@ -58,7 +58,7 @@ class Baseline:
                     batch.anchors,
                     self.draft.context(batch.features.float()),
                 )
-                logits = states[batch.trained] @ self.head.T
+                logits = states[batch.trained] @ self.lm_head.T
                 losses = cross_entropy(logits, batch.top_ids[batch.trained][:, 0], reduction="none")
             (losses @ weights / weights.sum()).backward()
         nn.utils.clip_grad_norm_(self.draft.parameters(), 1.0)

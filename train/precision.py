@@ -22,8 +22,7 @@ from blockdraft.data.shards import Sample, Samples
 from blockdraft.draft.config import DraftConfig, derive_config, spare_token
 from blockdraft.draft.network import Draft
 from blockdraft.eval.acceptance import loops
-from blockdraft.eval.benchmarking import all_answers
-from blockdraft.eval.replay import replayed_length
+from blockdraft.eval.benchmarking import all_answers, replayed_length
 from blockdraft.files import read_json, write_json
 from blockdraft.formats.dflash import save_draft
 from blockdraft.formats.export import export_draft

@@ -22,8 +22,7 @@ from blockdraft.data.features import Features
 from blockdraft.data.mixture import Mixture
 from blockdraft.draft.config import DraftConfig, derive_config, spare_token
 from blockdraft.draft.network import Draft
-from blockdraft.eval.benchmarking import all_answers, machine
-from blockdraft.eval.replay import replayed_length
+from blockdraft.eval.benchmarking import all_answers, machine, replayed_length
 from blockdraft.files import read_json, write_json
 from blockdraft.formats.reading import load_draft
 from blockdraft.run.folder import RunFolder

@@ -45,7 +45,7 @@ def useful_flops(student: Student, layer_weights: int, item: Anchored) -> float:
     hidden = config.hidden_size
     layers = len(config.windows)
     width = config.heads * config.head_dim
-    rows, trained = item.slots(config.guesses)
+    rows, trained = item.logit_positions(config.guesses)
     length = int(rows.max()) + 1
     context = int(item.anchors[-1])
     slots = len(item.anchors) * config.block_size

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from blockdraft import ranks
 from blockdraft.data.encoding import Encoder
@@ -18,9 +18,16 @@ Report = Callable[[float], None]  # hears how many answers' worth of work is don
 ATTENTION_COST = 1.1  # a pass over real contexts, against one over none
 
 
+class Cost(NamedTuple):
+    """Estimated seconds."""
+
+    per_round: float = 0.0  # a round ends with a few answers that run alone
+    per_prompt: float = 0.0
+
+
 class Answerer(Protocol):
-    def cost(self, tokens: float) -> tuple[float, float]:
-        """Estimated seconds for a round of shards as such, and for each sample of this length."""
+    def cost(self, tokens: float) -> Cost:
+        """For samples of this length."""
 
     def check_room(self, tokens: int) -> None:
         """Refuse now what could not be stored for this many tokens."""
@@ -35,20 +42,20 @@ class TargetAnswerer:
     features: Features
     batch_size: int
 
-    def cost(self, tokens: float) -> tuple[float, float]:
+    def cost(self, tokens: float) -> Cost:
         if not self.encoder.max_new_tokens and not self.features.cached:
-            return 0.0, 0.0
+            return Cost()
         target = self.features.target
         alone = plain_pass_seconds(target, 1)
         batched = plain_pass_seconds(target, self.batch_size)
         each = alone + tokens * ATTENTION_COST * batched / self.batch_size
-        return self.encoder.max_new_tokens * alone, each / ranks.count()
+        return Cost(self.encoder.max_new_tokens * alone, each / ranks.count())
 
     def check_room(self, tokens: int) -> None:
         self.features.check_room(tokens)
 
     def complete(self, samples: list[Sample], report: Report) -> list[Sample]:
-        with self.features.target.in_step():
+        with self.features.target.with_dummy_forwards():
             if self.encoder.max_new_tokens:
                 return self._regenerate(samples, report)
             for done, sample in enumerate(samples):
@@ -58,7 +65,7 @@ class TargetAnswerer:
 
     def _regenerate(self, samples: list[Sample], report: Report) -> list[Sample]:
         features = self.features
-        taps = features.taps if features.cached and features.room else ()
+        taps = features.taps if features.is_filling else ()
         engine = Engine(features.target, max_batch_size=self.batch_size, trace_taps=taps)
         # Rows of like length waste less attention on padding.
         order = sorted(range(len(samples)), key=lambda index: samples[index].start)
@@ -72,7 +79,7 @@ class TargetAnswerer:
             if sequence.finished:
                 index = indices.pop(sequence)  # which also frees its traces
                 answered[index] = self.encoder.answered(samples[index], sequence.tokens)
-                if taps and features.has_room(answered[index]):
+                if taps and features.admit(answered[index]):
                     features.put(answered[index], Trace.join(sequence.traces))
         return answered
 

@@ -34,12 +34,12 @@ class Anchored:
         """How many tokens of the answer follow each anchor."""
         return len(self.sample.ids) - 1 - self.anchors
 
-    def slots(self, guesses: int) -> tuple[Tensor, Tensor]:
+    def logit_positions(self, guesses: int) -> tuple[Tensor, Tensor]:
         """The position before each guess, where the target's logits predict it, and whether the
         guess lies in the answer. [anchors, guesses] each"""
-        rows = self.anchors[:, None] + torch.arange(guesses)
+        positions = self.anchors[:, None] + torch.arange(guesses)
         last = len(self.sample.ids) - 2
-        return rows.clamp(max=last), rows <= last
+        return positions.clamp(max=last), positions <= last
 
 
 class Batch(NamedTuple):
@@ -54,8 +54,8 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, item: Anchored, features: Tensor, top_ids: Tensor, top_logits: Tensor) -> "Batch":
         """One sample's tensors, without the batch axis. `stack` adds it."""
-        rows, trained = item.slots(guesses=top_ids.shape[1])
-        previous = item.sample.ids[rows]
+        positions, trained = item.logit_positions(guesses=top_ids.shape[1])
+        previous = item.sample.ids[positions]
         return cls(features, item.anchors, item.remaining, previous, trained, top_ids, top_logits)
 
     @classmethod
@@ -79,7 +79,7 @@ def draw_step(data: Mixture, seed: int, step: int, sequences: int, anchors: int)
     drawn = []
     for place in range(step * sequences, (step + 1) * sequences):
         sample = data.at(seed, place)
-        usable = np.arange(sample.start, len(sample.ids) - 1)
+        usable = Anchored.everywhere(sample).anchors.numpy()
         chosen = np.random.default_rng([seed, place, 1]).permutation(usable)[:anchors]
         drawn.append(Anchored(sample, torch.from_numpy(np.sort(chosen))))
     return drawn
@@ -109,11 +109,11 @@ def collate(items: Sequence[Anchored], features: Features, guesses: int) -> Batc
     wanted = []
     indices = []
     for item in items:
-        rows, _ = item.slots(guesses)
-        unique_rows, index = rows.unique(return_inverse=True)  # blocks overlap
-        wanted.append((item.sample, unique_rows))
+        positions, _ = item.logit_positions(guesses)
+        unique, index = positions.unique(return_inverse=True)  # blocks overlap
+        wanted.append((item.sample, unique))
         indices.append(index)
-    with features.target.in_step():
+    with features.target.with_dummy_forwards():
         traces = features.get(wanted)
 
     parts = []

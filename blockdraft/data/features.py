@@ -26,7 +26,7 @@ SPARE_DISK = GB
 class Features:
     """A file is named for all that decides its content, so a stale one is never found.
 
-    The first folder is written, within the budget. The others are other runs' and only read.
+    The first folder is written, within --cache-gb. The others are other runs' and only read.
     """
 
     def __init__(
@@ -46,7 +46,8 @@ class Features:
         existing = next(path for path in folders[0].resolve().parents if path.exists())
         free = shutil.disk_usage(existing).free - SPARE_DISK
         self.available = max(0, min(int(settings.cache_gb * GB) - self.used, free))
-        self.room = self.available // ranks.count()
+        self.remaining_bytes = self.available // ranks.count()  # of this rank's share
+        self.is_filling = self.cached and self.remaining_bytes > 0
 
     def size(self, tokens: int) -> int:
         """The most bytes that this many tokens take."""
@@ -65,53 +66,57 @@ class Features:
         name = self._name(sample)
         return next((folder / name for folder in self.folders if (folder / name).exists()), None)
 
-    def has_room(self, sample: Sample) -> bool:
-        if self.cached and self.room and self.size(len(sample.ids)) > self.room:
+    def admit(self, sample: Sample) -> bool:
+        """Whether to store it. The first sample that does not fit ends the filling."""
+        if self.is_filling and self.size(len(sample.ids)) > self.remaining_bytes:
             note("The feature cache is full, so the target runs live for the rest (--cache-gb).")
-            self.room = 0
-        return self.cached and self.room > 0
+            self.is_filling = False
+        return self.is_filling
 
-    def put(self, sample: Sample, whole: Trace) -> Path:
-        """Store the features of all tokens but the last, and the rows that predict the answer."""
+    def put(self, sample: Sample, trace: Trace) -> Path:
+        """Store the features of all tokens but the last, and the logits that predict the answer."""
         path = self.folders[0] / self._name(sample)
         is_new = not path.exists()  # a round that was killed may have written and counted it
         tensors = {
-            "features": whole.features.cpu(),
-            "top_ids": whole.top_ids.cpu(),
-            "top_logits": whole.top_logits.cpu(),
+            "features": trace.features.cpu(),
+            "top_ids": trace.top_ids.cpu(),
+            "top_logits": trace.top_logits.cpu(),
         }
         metadata = {"format_version": str(VERSION), "checksum": tensor_checksum(tensors)}
         with atomic(path) as scratch:
             save_file(tensors, scratch, metadata)
         if is_new:
-            self.room = max(1, self.room - path.stat().st_size)
+            self.remaining_bytes -= path.stat().st_size
         return path
 
     def fill(self, sample: Sample) -> Path | None:
         """The sample's file, which is written first if it is missing and there is room."""
         path = self.find(sample) if self.cached else None
-        if path is None and self.has_room(sample):
-            rows = torch.arange(sample.start - 1, len(sample.ids) - 1)
-            path = self.put(sample, traces(self.target, [(sample.ids, rows)], self.taps)[0])
+        if path is None and self.admit(sample):
+            positions = torch.arange(sample.start - 1, len(sample.ids) - 1)
+            path = self.put(sample, traces(self.target, [(sample.ids, positions)], self.taps)[0])
         return path
 
     def get(self, wanted: Sequence[tuple[Sample, Tensor]]) -> list[Trace]:
-        """For each sample and its sorted rows: features up to the last, and the rows' tokens."""
-        found = [(sample, rows, self.fill(sample)) for sample, rows in wanted]
-        missing = [(sample.ids, rows) for sample, rows, path in found if path is None]
+        """For each sample and its sorted positions: features up to the last, and logits at each."""
+        found = [(sample, positions, self.fill(sample)) for sample, positions in wanted]
+        missing = [(sample.ids, positions) for sample, positions, path in found if path is None]
         live = iter(traces(self.target, missing, self.taps))
-        return [self._read(s, rows, path) if path else next(live) for s, rows, path in found]
+        return [
+            self._read(sample, positions, path) if path else next(live)
+            for sample, positions, path in found
+        ]
 
-    def _read(self, sample: Sample, rows: Tensor, path: Path) -> Trace:
-        whole = read_trace(path)
-        if whole is None:
+    def _read(self, sample: Sample, positions: Tensor, path: Path) -> Trace:
+        trace = read_trace(path)
+        if trace is None:
             raise InputError(f"{path} is damaged. Delete it, and it is made again.")
-        kept = rows - (sample.start - 1)
+        kept = positions - (sample.start - 1)
         device = self.target.device
         return Trace(
-            whole.features[: rows[-1] + 1].to(device),
-            whole.top_ids[kept].to(device),
-            whole.top_logits[kept].to(device),
+            trace.features[: positions[-1] + 1].to(device),
+            trace.top_ids[kept].to(device),
+            trace.top_logits[kept].to(device),
         )
 
     def _name(self, sample: Sample) -> str:
@@ -120,7 +125,7 @@ class Features:
 
 
 def read_trace(path: Path) -> Trace | None:
-    """None if the file is damaged. The format allows one without a checksum."""
+    """None if the file is damaged. The checksum is optional."""
     try:
         with safe_open(path, "pt") as file:
             checksum = (file.metadata() or {}).get("checksum")

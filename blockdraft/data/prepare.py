@@ -142,7 +142,7 @@ class Preparation:
         examples = self.examples.deal(manifest.cursor, size)
         counts = Counter(manifest.counts)
         for written in ranks.on_each(partial(self._write_shard, examples, report)):
-            manifest.shards += written.checksums
+            manifest.shards.extend(written.checksums.keys())
             manifest.checksums |= written.checksums
             counts.update(written.counts)
             for where, reason in written.skipped:

@@ -17,7 +17,7 @@ import urllib3
 
 from blockdraft.config import Sampling
 from blockdraft.console import note
-from blockdraft.data.answers import Report
+from blockdraft.data.answers import Cost, Report
 from blockdraft.data.encoding import Encoder
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError, first_line
@@ -203,8 +203,8 @@ class ServerAnswerer:
     vocab_size: int
     has_warned: bool = False
 
-    def cost(self, tokens: float) -> tuple[float, float]:
-        return 0.0, 0.0  # unknown until the first shard shows it
+    def cost(self, tokens: float) -> Cost:
+        return Cost()  # unknown until the first shard shows it
 
     def check_room(self, tokens: int) -> None:
         """A server gives no features, so only token ids are stored."""

@@ -57,7 +57,7 @@ class Manifest:
     origin: Origin
     settings: dict[str, Any]  # may not change when the work continues
     shards: list[str] = field(default_factory=list)
-    checksums: dict[str, str] = field(default_factory=dict)  # by shard; the format allows none
+    checksums: dict[str, str] = field(default_factory=dict)  # by shard, and optional
     cursor: int = 0  # examples used or skipped
     counts: dict[str, int] = field(default_factory=dict)
     skipped: dict[str, int] = field(default_factory=dict)  # by reason

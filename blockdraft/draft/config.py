@@ -48,7 +48,11 @@ class DraftConfig:
 
     @property
     def architecture(self) -> Architecture:
-        return "dflash" if self.head is None else "dflash2"
+        match self.head:  # mypy holds this to every kind of head
+            case None:
+                return "dflash"
+            case SelectorConfig():
+                return "dflash2"
 
     @property
     def guesses(self) -> int:
@@ -90,8 +94,14 @@ def spare_token(tokenizer: Any, vocab_size: int) -> int:
 
 def with_architecture(config: DraftConfig, architecture: Architecture, on_gpu: bool) -> DraftConfig:
     """Add to a DFlash draft what this architecture has beyond it."""
-    if architecture == "dflash":
-        return config
+    match architecture:
+        case "dflash":
+            return config
+        case "dflash2":
+            return with_dflash2(config, on_gpu)
+
+
+def with_dflash2(config: DraftConfig, on_gpu: bool) -> DraftConfig:
     group_size = next(size for size in (16, 8, 4, 2, 1) if config.hidden_size % size == 0)
     rank = min(256 if on_gpu else 128, config.hidden_size)
     return replace(

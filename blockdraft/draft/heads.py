@@ -10,7 +10,7 @@ from typing import ClassVar, Protocol
 
 from torch import Tensor, nn
 
-from blockdraft.draft.config import DraftConfig
+from blockdraft.draft.config import DraftConfig, SelectorConfig
 from blockdraft.draft.roles import Role
 
 
@@ -58,6 +58,8 @@ class Selector(nn.Module):
 
 
 def make_head(config: DraftConfig) -> Selector | None:
-    if config.head is None:
-        return None
-    return Selector(config.hidden_size, config.vocab_size, config.head.rank)
+    match config.head:
+        case None:
+            return None
+        case SelectorConfig(rank=rank):
+            return Selector(config.hidden_size, config.vocab_size, rank)

@@ -36,8 +36,8 @@ class Context(NamedTuple):
 
 
 class Draft(nn.Module):
-    """Module names are those of the engines' checkpoint. The embedding and the output projection
-    to the vocabulary are the target's, and are no part of it."""
+    """Module names are those of the engines' checkpoint. The embedding and the LM head are the
+    target's, and are no part of it."""
 
     ROLES: ClassVar = {"fc": Role.FEATURE_PROJECTION, "hidden_norm": Role.NORM, "norm": Role.NORM}
 
@@ -245,7 +245,7 @@ class Norm(nn.RMSNorm):
 
 
 class BlockConvolution(nn.Module):
-    """DFlash2's convolutions, one before a sublayer and one after. Both start as the identity."""
+    """DFlash2's convolutions, one before a sublayer and one after. Built as the identity."""
 
     ROLES: ClassVar = {"base_kernel": Role.KERNEL, "kernel_projection": Role.KERNEL_PROJECTION}
 

@@ -3,7 +3,7 @@
 import platform
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
+from blockdraft.data.batches import Anchored, collate
 from blockdraft.data.domains import Domain
+from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
+from blockdraft.draft.network import Draft
+from blockdraft.errors import InputError
+from blockdraft.eval.acceptance import loops
+from blockdraft.eval.replay import replay_answer
 from blockdraft.target.adapter import Target
 from blockdraft.target.loading import default_device, pick_dtype
 
@@ -72,3 +78,15 @@ def all_answers(run: Path) -> list[Sample]:
     """Of a prepared run that serves only for measuring, held out or not."""
     domain = Domain.open(run)
     return [*domain.samples(), *domain.samples(held_out=True)]
+
+
+def replayed_length(draft: Draft, features: Features, samples: Iterable[Sample]) -> float:
+    """The acceptance length over the target's own answers, without those that loop."""
+    produced = []
+    for sample in samples:
+        if not loops(sample.answer):
+            batch = collate([Anchored.everywhere(sample)], features, draft.config.guesses)
+            produced += replay_answer(draft, features.target, batch)
+    if not produced:
+        raise InputError("No answer is left to replay. Prepare more prompts.")
+    return sum(produced) / len(produced)

@@ -32,8 +32,8 @@ def teacher_forced(draft: Draft, target: Target, sample: Sample) -> Replayed:
     item = Anchored.everywhere(sample)
     produced = []
     if len(item.anchors):
-        rows, _ = item.slots(draft.config.guesses)
-        logged = ids[rows + 1][..., None]  # in place of the target's likeliest tokens
+        positions, _ = item.logit_positions(draft.config.guesses)
+        logged = ids[positions + 1][..., None]  # in place of the target's likeliest tokens
         row = Batch.of(item, trace.features, logged, torch.zeros(logged.shape))
         produced = replay_answer(draft, target, Batch.stack([row], target.device))
     request = Request(sample.prompt, len(sample.answer))
@@ -44,7 +44,7 @@ def teacher_forced(draft: Draft, target: Target, sample: Sample) -> Replayed:
 def estimate(name: str, draft: Draft, target: Target, samples: list[Sample]) -> Measured:
     own = ranks.share(list(enumerate(samples)))
     numbered = []
-    with target.in_step(), progress(f"Estimating {name}") as show:
+    with target.with_dummy_forwards(), progress(f"Estimating {name}") as show:
         for number, sample in own:
             numbered.append((number, teacher_forced(draft, target, sample)))
             show(len(numbered) / len(own), f"{len(numbered)} answers")

@@ -50,7 +50,7 @@ def measure(
     own = list(ranks.share(requests))
     to_time = own[: len(ranks.share(requests[:most_timed]))]
     rounds: list[dict[str, Timing]] = []
-    with chain.target.in_step(), progress(f"Evaluating {name}") as show:
+    with chain.target.with_dummy_forwards(), progress(f"Evaluating {name}") as show:
         for engine in engines.values():
             if engine and to_time:
                 warm_up(engine, to_time[0])
@@ -112,7 +112,7 @@ def summarize(
 ) -> DomainResults:
     """The figures of all ranks together. Under a rejection rule, other tokens are no fault."""
     differences = []
-    with engine.target.in_step():
+    with engine.target.with_dummy_forwards():
         for index, pair in enumerate([] if may_differ else pairs):
             number = 1 + ranks.rank() + index * ranks.count()
             if found := first_difference(
@@ -159,7 +159,7 @@ def batched_speed(chain: Engine, plain: Engine, requests: list[Request]) -> Batc
     own = ranks.share(requests)
 
     def tokens_per_second(engine: Engine) -> float:
-        with engine.target.in_step():
+        with engine.target.with_dummy_forwards():
             first = own[: engine.max_batch_size]
             engine.generate(replace(request, max_new_tokens=2) for request in first)
             begun = time.perf_counter()

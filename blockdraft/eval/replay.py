@@ -5,18 +5,12 @@ accepted guesses then gives the passes that decoding would make, with no decodin
 `eval --estimate` and the benchmarks all measure acceptance with `replay`.
 """
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
-from blockdraft.data.batches import Anchored, Batch, collate
-from blockdraft.data.features import Features
-from blockdraft.data.shards import Sample
+from blockdraft.data.batches import Batch
 from blockdraft.draft.heads import head_scores
 from blockdraft.draft.network import Draft
-from blockdraft.errors import InputError
-from blockdraft.eval.acceptance import loops
 from blockdraft.target.adapter import Target
 from blockdraft.target.trace import top_tokens
 
@@ -58,7 +52,7 @@ def accepted_guesses(draft: Draft, target: Target, batch: Batch, states: Tensor)
     for slot in range(draft.config.guesses):
         alive = (accepted == slot) & batch.trained[..., slot]
         computed = alive.clone()
-        computed[0, 0] = True  # a sharded head needs a call from every rank
+        computed[0, 0] = True  # under FSDP or ZeRO every rank must call the head
         hidden = states[:, :, slot][computed]
         candidates, logits = top_tokens(target, hidden.to(target.dtype), top_k)
         if draft.head is not None:
@@ -75,15 +69,3 @@ def replay_answer(draft: Draft, target: Target, batch: Batch) -> list[int]:
     batch = batch._replace(features=batch.features.to(target.dtype))
     (lengths,) = replay(draft, target, batch, ANCHORS_AT_ONCE).tolist()
     return [length for length in lengths if length]
-
-
-def replayed_length(draft: Draft, features: Features, samples: Iterable[Sample]) -> float:
-    """The acceptance length over the target's own answers, without those that loop."""
-    produced = []
-    for sample in samples:
-        if not loops(sample.answer):
-            batch = collate([Anchored.everywhere(sample)], features, draft.config.guesses)
-            produced += replay_answer(draft, features.target, batch)
-    if not produced:
-        raise InputError("No answer is left to replay. Prepare more prompts.")
-    return sum(produced) / len(produced)

@@ -13,6 +13,7 @@ from blockdraft.draft.config import ConvolutionConfig, DraftConfig, SelectorConf
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.files import atomic, has_keys, read_json, write_json
+from blockdraft.target.chat import Chat
 from blockdraft.target.identity import Identity
 from blockdraft.target.weights import WEIGHTS
 
@@ -69,6 +70,11 @@ class Origin:
             template_kwargs=read_key(stored, "template_kwargs", dict, NoneType),
         )
 
+    def complete(self, chat: Chat) -> Chat:
+        """Fill in the template and the variables that the user left open."""
+        variables = self.template_kwargs if chat.variables is None else chat.variables
+        return Chat(chat.tokenizer, chat.template or self.chat_template, variables)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "target": {
@@ -87,7 +93,7 @@ def architecture_keys(config: DraftConfig) -> dict[str, Any]:
     if config.convolution:
         keys["conv_kernel_size"] = config.convolution.kernel_size
         keys["conv_group_size"] = config.convolution.group_size
-    if config.head:
+    if isinstance(config.head, SelectorConfig):
         keys["selector_rank"] = config.head.rank
         keys["selector_top_k"] = config.head.top_k
     return keys

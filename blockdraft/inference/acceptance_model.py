@@ -1,10 +1,10 @@
 """The probability that the target accepts a token, from what the draft and the lookup say of it.
 
-It is a small multinomial logit that goes on learning from every verified token, so it follows the
-traffic, the temperature and the draft at hand. It decides only speed, never a token.
+It is a small multinomial logistic regression. It learns from every verified token, so it follows
+the traffic, the temperature and the draft at hand. It decides only speed, never a token.
 """
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 from math import exp, log
 
 ANY_OTHER = -1  # stands for all tokens that neither the draft nor the lookup names
@@ -13,18 +13,13 @@ MIN_VOTE_SHARE = 0.1  # for a token that only the lookup names
 # The log-probability of such a token, against that of all the draft's unnamed tokens together.
 UNNAMED = -4.0
 
-# The weights are two slopes, and then an offset for each kind of token.
-DRAFT_SLOPE = 0
-VOTE_SLOPE = 1
-OTHER_AT_ROOT = 2
-OTHER_BELOW = 3
-MATCHED = 4  # plus the bit length of the token's longest match, which is 0 without one
-# Between the fits to the default run's held-out answers at temperatures 0 and 1.
-WITH_DRAFT = (0.55, 1.05, -0.4, -0.3, -1.95, 0.65, 2.1, 3.2, 4.3, 4.4, 5.2)
-WITHOUT_DRAFT = (0.0, 1.05, -0.35, -0.4, 0.0, -1.05, 0.1, 0.75, 1.7, 1.8, 3.0)
+# The kinds of token, each with an offset of its own.
+OTHER_AT_ROOT = 0
+OTHER_BELOW = 1
+MATCHED = 2  # plus the bit length of the token's longest match, which is 0 without one
 
 # For each token that may follow a node: the draft's log-probability, the log of its share of the
-# lookup's votes, and the index of its offset.
+# lookup's votes, and its kind.
 Evidence = dict[int, tuple[float, float, int]]
 
 
@@ -43,14 +38,27 @@ def gather_evidence(
     return evidence
 
 
+@dataclass
 class AcceptanceModel:
-    def __init__(self, weights: Iterable[float]) -> None:
-        self.weights = list(weights)
+    """The first weights lie between the fits to held-out answers at temperatures 0 and 1."""
+
+    draft_slope: float
+    vote_slope: float
+    offsets: list[float]  # by the kind of token
+
+    @classmethod
+    def with_draft(cls) -> "AcceptanceModel":
+        by_match = [-1.95, 0.65, 2.1, 3.2, 4.3, 4.4, 5.2]
+        return cls(draft_slope=0.55, vote_slope=1.05, offsets=[-0.4, -0.3, *by_match])
+
+    @classmethod
+    def without_draft(cls) -> "AcceptanceModel":
+        by_match = [0.0, -1.05, 0.1, 0.75, 1.7, 1.8, 3.0]
+        return cls(draft_slope=0.0, vote_slope=1.05, offsets=[-0.35, -0.4, *by_match])
 
     def probabilities(self, evidence: Evidence) -> dict[int, float]:
-        weights = self.weights
         odds = {
-            token: exp(weights[DRAFT_SLOPE] * drafted + weights[VOTE_SLOPE] * votes + weights[kind])
+            token: exp(self.draft_slope * drafted + self.vote_slope * votes + self.offsets[kind])
             for token, (drafted, votes, kind) in evidence.items()
         }
         total = sum(odds.values())
@@ -64,6 +72,6 @@ class AcceptanceModel:
             drafted, votes, kind = evidence[token]
             observed = 1.0 if token == emitted else 0.0
             step = LEARNING_RATE * (observed - probability)
-            self.weights[DRAFT_SLOPE] += step * drafted
-            self.weights[VOTE_SLOPE] += step * votes
-            self.weights[kind] += 4 * step  # each offset is met less often than the two slopes
+            self.draft_slope += step * drafted
+            self.vote_slope += step * votes
+            self.offsets[kind] += 4 * step  # each offset is met less often than the two slopes

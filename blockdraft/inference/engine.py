@@ -172,7 +172,7 @@ class Engine:
             last = self.rows.pop()
             if row < len(self.rows) and not last.finished:
                 self.rows[row] = last
-                self.runner.move(len(self.rows), row, last.anchor)
+                self.runner.move(len(self.rows), row, last.anchor_position)
 
     def _release_if_idle(self) -> None:
         if not self.has_work:

@@ -1,7 +1,6 @@
 """N-gram lookup: where the text so far repeats itself, guess what followed the last time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from heapq import nlargest
 
 MOST_MATCHES = 24
@@ -14,7 +13,7 @@ Matches = dict[int, int]
 class NgramLookup:
     """Over one sequence's prompt and answer."""
 
-    def __init__(self, prompt: Sequence[int]) -> None:
+    def __init__(self, prompt: list[int]) -> None:
         self.tokens = list(prompt[:-LONGEST_COUNTED])
         self.positions: defaultdict[int, list[int]] = defaultdict(list)  # of each token
         for position, token in enumerate(self.tokens):
@@ -22,7 +21,7 @@ class NgramLookup:
         self.matches: Matches = {}
         self.extend(prompt[len(self.tokens) :])
 
-    def extend(self, tokens: Sequence[int]) -> None:
+    def extend(self, tokens: list[int]) -> None:
         for token in tokens:
             self.matches = self.after(self.matches, token)
             self.positions[token].append(len(self.tokens))

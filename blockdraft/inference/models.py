@@ -1,4 +1,4 @@
-"""A target with a draft that is known to fit it, and the one place where engines are built."""
+"""A target with a draft that is known to fit it, and the engines that users' settings ask for."""
 
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -28,10 +28,8 @@ def chat_for(
 ) -> Chat:
     """A draft of ours remembers the template and its variables, where the caller gives none."""
     template = read_template(option)
-    if origin is not None:
-        template = template or origin.chat_template
-        variables = origin.template_kwargs if variables is None else variables
-    return Chat(load_tokenizer(target), template, variables)
+    chat = Chat(load_tokenizer(target), template, variables)
+    return origin.complete(chat) if origin else chat
 
 
 def for_decoding(draft: Draft, target: Target) -> Draft:
@@ -40,7 +38,7 @@ def for_decoding(draft: Draft, target: Target) -> Draft:
     return draft
 
 
-def check_learned(draft: str, origin: Origin | None, target: Target) -> None:
+def check_target_matches(draft: str, origin: Origin | None, target: Target) -> None:
     """Refuse a draft that learned from other weights than the target's, or its relatives'."""
     if origin is None or not origin.target.differs(target.identity):
         return
@@ -87,7 +85,7 @@ class Models:
         if precision in LOW_PRECISIONS:
             note(f"{precision} is a format for training, so decoding runs as under auto.")
         if draft_name is not None and draft is not None:
-            check_learned(draft_name, origin, target)
+            check_target_matches(draft_name, origin, target)
             if origin is not None and origin.target.differs(target.identity):
                 note(
                     f"{target_name} is a variant of the draft's own target, "

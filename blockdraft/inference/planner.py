@@ -10,14 +10,15 @@ from blockdraft.inference.costs import MAX_WIDTH, CostTable
 from blockdraft.inference.sequence import Sequence
 from blockdraft.inference.tree import Tree, TreeBuilder
 
+TYPICAL_WIDTH = 16
 SMOOTHING = 0.05  # for each step
 PROBE_EVERY = 16  # steps between tries of a draft that does not pay
-COMPARE_EVERY = 4  # steps between comparisons with planning without a draft that pays
+COMPARE_EVERY = 4  # steps between comparisons of the speed with the draft and without
 
 
 class Planner(Protocol):
     uses_lookup: bool
-    max_width: int  # of a tree that outgrows the draft's block
+    max_width: int  # the widest tree that it plans, or 0 if it keeps to the draft's block
 
     @property
     def wants_proposals(self) -> bool:
@@ -140,7 +141,7 @@ class AdaptivePlanner:
         use_draft = use_draft and any(each.lattice for each in sequences)
         seconds = self._costs(sequences).by_width(len(sequences), use_draft)
         # A node must earn about the time that it adds to the pass.
-        cost_per_node = (seconds[16] / seconds[1] - 1) / 15
+        cost_per_node = (seconds[TYPICAL_WIDTH] / seconds[1] - 1) / (TYPICAL_WIDTH - 1)
         trees = [
             self.builder.grow(
                 Tree(sequence.tokens[-1:]),

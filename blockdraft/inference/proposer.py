@@ -58,11 +58,11 @@ class DraftProposer:
         self.taps = draft.config.target_layer_ids
         self.guesses = draft.config.guesses
         self.shortlist: Tensor | None = None
-        self.output_projection: nn.Module = target.head
+        self.lm_head: nn.Module = target.lm_head
         known = draft.shortlist if use_shortlist else None
         if known is not None and 2 * len(known) <= draft.config.vocab_size:
             self.shortlist = torch.tensor(known, device=target.device)
-            self.output_projection = packed_linear(target.head_weight[self.shortlist])
+            self.lm_head = packed_linear(target.lm_head_weight[self.shortlist])
 
     def observe(self, features: Tensor, span: Span, cache: KVCache) -> None:
         context = self.draft.context(features, span.positions)
@@ -82,7 +82,7 @@ class DraftProposer:
     ) -> Proposal:
         draft = self.draft
         hidden = self.states(tokens, anchors, max_guesses, span, cache)
-        logits = draft.scale_logits(self.output_projection(hidden)).float()
+        logits = draft.scale_logits(self.lm_head(hidden)).float()
         count = draft.config.head.top_k if draft.config.head else HEADLESS_CANDIDATES
         best, indices = logits.topk(min(count, logits.shape[-1]))
         others = logits.scatter_(-1, indices, -torch.inf).logsumexp(dim=-1)
@@ -90,8 +90,8 @@ class DraftProposer:
 
         scores = best[:, :, None]
         if draft.head is not None:
-            anchor = tokens[:, None, None].expand_as(candidates[:, :1])
-            previous = torch.cat([anchor, candidates[:, :-1]], dim=1)
+            anchor_tokens = tokens[:, None, None].expand_as(candidates[:, :1])
+            previous = torch.cat([anchor_tokens, candidates[:, :-1]], dim=1)
             added = head_scores(draft.head, hidden, previous, candidates)
             scores = scores + pad(added, (0, 0, 0, 1))
         return Proposal(candidates, scores, others)

@@ -42,7 +42,7 @@ class RowInputs(NamedTuple):
     @classmethod
     def of(cls, sequences: list[Sequence]) -> "RowInputs":
         return cls(
-            anchors=torch.tensor([each.anchor for each in sequences]),
+            anchors=torch.tensor([each.anchor_position for each in sequences]),
             seeds=torch.tensor([each.request.seed for each in sequences]),
             remaining_tokens=torch.tensor([each.remaining_tokens for each in sequences]),
         )
@@ -112,7 +112,7 @@ class ModelRunner:
             # From here on it is a decoding step, whose trees are the prompts' last tokens alone.
             rows = RowInputs(*self._on_device(RowInputs.of(sequences)))
             nodes = Nodes(*self._on_device(as_nodes([Tree(each[-1:]) for each in prompts], 1)))
-            span = Span.at(first_row, [each.anchor for each in sequences], 1, self.device)
+            span = Span.at(first_row, [each.anchor_position for each in sequences], 1, self.device)
             self.seen[span.rows].zero_().scatter_(1, ids, True)
             verdict = self._verify(logits, nodes, rows, span, groups)
             proposal, noise = (
@@ -126,7 +126,7 @@ class ModelRunner:
         """One tree for each of the first rows, padded to `width` nodes."""
         inputs = [*RowInputs.of(sequences), *as_nodes(trees, width)]
         groups = self._groups(sequences)
-        end = max(each.anchor for each in sequences) + width
+        end = max(each.anchor_position for each in sequences) + width
         with self.no_grad():
             # Mixed sampling runs eagerly, or every mix would need a recording of its own.
             if self.graphs is None or len(groups) > 1:
@@ -188,8 +188,8 @@ class ModelRunner:
             if rule.is_greedy:
                 chosen[own] = own_logits.argmax(dim=-1)
             else:
-                keys = noise_keys(rows.seeds[own], span.positions[own] + 1)
-                chosen[own] = rule.verify(own_logits, nodes.select(own), keys, self.may_sync)
+                rng_keys = noise_keys(rows.seeds[own], span.positions[own] + 1)
+                chosen[own] = rule.verify(own_logits, nodes.select(own), rng_keys, self.may_sync)
 
         order, counts = nodes.path(chosen)
         if seen is not None:
@@ -213,8 +213,10 @@ class ModelRunner:
         for rule, own in groups:
             if not rule.is_greedy:
                 ahead = 1 + torch.arange(self.proposer.guesses, device=self.device)
-                keys = noise_keys(rows.seeds[own], anchors[own, None] + ahead)
-                noise[own] = gumbel(rule.draft_noise(keys, anchors[own], proposal.candidates[own]))
+                rng_keys = noise_keys(rows.seeds[own], anchors[own, None] + ahead)
+                noise[own] = gumbel(
+                    rule.draft_noise(rng_keys, anchors[own], proposal.candidates[own])
+                )
         return proposal, noise
 
     def _read(self, outputs: StepOutputs, sequences: list[Sequence]) -> list[StepResult]:

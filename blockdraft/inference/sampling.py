@@ -39,9 +39,9 @@ def noise_keys(seeds: Tensor, positions: Tensor) -> Tensor:
     return mix(mix(seeds, torch.zeros_like(seeds))[:, None], positions)
 
 
-def uniform(keys: Tensor, stream: Stream, tokens: Tensor) -> Tensor:
+def uniform(rng_keys: Tensor, stream: Stream, tokens: Tensor) -> Tensor:
     """fp64 noise strictly between 0 and 1. [..], [.., k] -> [.., k]"""
-    bits = mix(mix(keys, torch.full_like(keys, int(stream)))[..., None], tokens)
+    bits = mix(mix(rng_keys, torch.full_like(rng_keys, int(stream)))[..., None], tokens)
     return shift(bits, 12).double().add_(0.5).mul_(2.0**-52)
 
 
@@ -50,10 +50,10 @@ def gumbel(noise: Tensor) -> Tensor:
     return noise.log_().neg_().log_().neg_()
 
 
-def draw(scores: Tensor, keys: Tensor, stream: Stream) -> Tensor:
+def draw(scores: Tensor, rng_keys: Tensor, stream: Stream) -> Tensor:
     """A token drawn from softmax(scores). [.., vocabulary] -> [..]"""
     tokens = torch.arange(scores.shape[-1], device=scores.device)
-    return gumbel(uniform(keys, stream, tokens)).add_(scores).argmax(dim=-1)
+    return gumbel(uniform(rng_keys, stream, tokens)).add_(scores).argmax(dim=-1)
 
 
 def penalized(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:

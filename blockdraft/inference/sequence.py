@@ -51,7 +51,7 @@ class Sequence:
         return self.finish_reason is not None
 
     @property
-    def anchor(self) -> int:
+    def anchor_position(self) -> int:
         """The position of its last token, which the target has not yet run on."""
         return len(self.request.prompt) + len(self.tokens) - 1
 

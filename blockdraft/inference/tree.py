@@ -9,8 +9,6 @@ import torch
 
 from blockdraft.inference.acceptance_model import (
     ANY_OTHER,
-    WITH_DRAFT,
-    WITHOUT_DRAFT,
     AcceptanceModel,
     Evidence,
     gather_evidence,
@@ -52,11 +50,11 @@ class Tree:
     )  # one for each node, if it was grown
 
     @classmethod
-    def chain(cls, anchor: int, lattice: Lattice, is_drawn: bool) -> "Tree":
+    def chain(cls, anchor_token: int, lattice: Lattice, is_drawn: bool) -> "Tree":
         indices = lattice.chain()
         guesses = [lattice.candidates[guess][index] for guess, index in enumerate(indices)]
         draw = Draw(lattice.candidates, lattice.probabilities(indices)) if is_drawn else None
-        return cls([anchor, *guesses], [0, *range(len(guesses))], draw)
+        return cls([anchor_token, *guesses], [0, *range(len(guesses))], draw)
 
     @property
     def is_chain(self) -> bool:
@@ -76,8 +74,8 @@ class TreeBuilder:
     """Grows trees from the draft's candidates and the lookup's, best first."""
 
     def __init__(self) -> None:
-        self.with_draft = AcceptanceModel(WITH_DRAFT)
-        self.without_draft = AcceptanceModel(WITHOUT_DRAFT)  # also past the end of the block
+        self.with_draft = AcceptanceModel.with_draft()
+        self.without_draft = AcceptanceModel.without_draft()  # also past the end of the block
 
     def grow(
         self,

@@ -62,31 +62,31 @@ class Rule:
         own = self.sampling.draft_temperature
         return self.sampling if own is None else replace(self.sampling, temperature=own)
 
-    def draft_noise(self, keys: Tensor, anchors: Tensor, candidates: Tensor) -> Tensor:
+    def draft_noise(self, rng_keys: Tensor, anchors: Tensor, candidates: Tensor) -> Tensor:
         """Uniform noise for the draft's candidates. [batch, slots], [batch], [batch, slots, k]"""
-        return uniform(keys, Stream.TARGET, candidates)
+        return uniform(rng_keys, Stream.TARGET, candidates)
 
-    def verify(self, logits: Tensor, nodes: Nodes, keys: Tensor, may_sync: bool) -> Tensor:
+    def verify(self, logits: Tensor, nodes: Nodes, rng_keys: Tensor, may_sync: bool) -> Tensor:
         """Sample the token after each node. [batch, width, vocabulary] -> [batch, width]
 
         With `may_sync`, only accepted nodes draw one. That saves work, but waits for the device.
         """
-        chosen = self.decided(logits, nodes, keys)
+        chosen = self.decided(logits, nodes, rng_keys)
         if not may_sync:
-            return torch.where(chosen == PADDING, self.choose(logits, keys), chosen)
+            return torch.where(chosen == PADDING, self.choose(logits, rng_keys), chosen)
         reached = torch.zeros_like(chosen, dtype=torch.bool)
         reached[:, 0] = True
         while reached.any():
             if (wanted := reached & (chosen == PADDING)).any():
-                chosen[wanted] = self.choose(logits[wanted], keys[wanted])
+                chosen[wanted] = self.choose(logits[wanted], rng_keys[wanted])
             reached = reached.gather(1, nodes.parents) & nodes.follow(chosen)
             reached[:, 0] = False
         return chosen
 
-    def choose(self, logits: Tensor, keys: Tensor) -> Tensor:
-        return draw(warp(logits, self.sampling), keys, Stream.TARGET)
+    def choose(self, logits: Tensor, rng_keys: Tensor) -> Tensor:
+        return draw(warp(logits, self.sampling), rng_keys, Stream.TARGET)
 
-    def decided(self, logits: Tensor, nodes: Nodes, keys: Tensor) -> Tensor:
+    def decided(self, logits: Tensor, nodes: Nodes, rng_keys: Tensor) -> Tensor:
         """The tokens that are not the target's free choice; PADDING elsewhere."""
         return torch.full_like(nodes.tokens, PADDING)
 
@@ -100,14 +100,14 @@ class Rejection(Rule):
 
     draws_chain: ClassVar[bool] = True
 
-    def draft_noise(self, keys: Tensor, anchors: Tensor, candidates: Tensor) -> Tensor:
+    def draft_noise(self, rng_keys: Tensor, anchors: Tensor, candidates: Tensor) -> Tensor:
         # Guesses past the last accepted one weigh in the verdict, so their noise is spent too.
-        return uniform(mix(keys, anchors[:, None]), Stream.DRAFT, candidates)
+        return uniform(mix(rng_keys, anchors[:, None]), Stream.DRAFT, candidates)
 
-    def decided(self, logits: Tensor, nodes: Nodes, keys: Tensor) -> Tensor:
+    def decided(self, logits: Tensor, nodes: Nodes, rng_keys: Tensor) -> Tensor:
         drawn = nodes.candidates.shape[1]
         if not drawn:
-            return super().decided(logits, nodes, keys)
+            return super().decided(logits, nodes, rng_keys)
         guesses = nodes.tokens[:, 1 : drawn + 1]
         # As in the papers, p is the target's distribution and q the draft's.
         p = warp(logits[:, : drawn + 1], self.sampling).softmax(dim=-1)
@@ -115,17 +115,17 @@ class Rejection(Rule):
         q[:, :-1].scatter_(-1, nodes.candidates, nodes.probabilities)
         ratios = (p.gather(-1, guesses[..., None]) / q.gather(-1, guesses[..., None]))[..., 0]
         depths = torch.arange(drawn + 1, device=p.device)
-        test = uniform(keys[:, 0], Stream.ACCEPT, depths)
-        accepted, residuals = self.verdict(p, q, ratios, test)
+        test = uniform(rng_keys[:, 0], Stream.ACCEPT, depths)
+        accepted, residuals = self.accept(p, q, ratios, test)
 
         stop = torch.arange(len(p), device=p.device), accepted
         residual = torch.where(residuals[stop].any(dim=-1, keepdim=True), residuals[stop], p[stop])
-        redrawn = draw(residual.log(), keys[stop], Stream.TARGET)
+        redrawn = draw(residual.log(), rng_keys[stop], Stream.TARGET)
         tokens = torch.where(depths < accepted[:, None], pad(guesses, (0, 1)), PADDING)
         tokens = tokens.scatter(1, accepted[:, None], redrawn[:, None])
-        return pad(tokens, (0, keys.shape[1] - drawn - 1), value=PADDING)
+        return pad(tokens, (0, rng_keys.shape[1] - drawn - 1), value=PADDING)
 
-    def verdict(self, p: Tensor, q: Tensor, ratios: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+    def accept(self, p: Tensor, q: Tensor, ratios: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
         """How many guesses stand, [batch], and what to redraw from at each depth, like p."""
         weights = [torch.ones_like(ratios[:, 0])]
         for ratio in ratios.unbind(1):
@@ -141,7 +141,7 @@ class Rejection(Rule):
 class Tokenwise(Rejection):
     """Leviathan's rule one guess at a time, as engines apply it. It accepts a little less."""
 
-    def verdict(self, p: Tensor, q: Tensor, ratios: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+    def accept(self, p: Tensor, q: Tensor, ratios: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
         passed = test[:, :-1] < ratios
         return passed.cumprod(dim=-1).sum(dim=-1), (p - q).clamp_(min=0)
 

@@ -19,7 +19,7 @@ from blockdraft.config import DeviceSettings, Options, PromptSettings, RunSettin
 from blockdraft.console import note
 from blockdraft.data.domains import Domain
 from blockdraft.errors import InputError
-from blockdraft.inference.models import check_learned
+from blockdraft.inference.models import check_target_matches
 from blockdraft.run.folder import RunFolder
 from blockdraft.run.inputs import InitialDraft, Stored, TargetFacts
 from blockdraft.run.memory import Estimate
@@ -67,7 +67,7 @@ class Job:
 
     def check_init(self) -> None:
         if self.plan.init is not None:
-            check_learned(self.plan.init.name, self.plan.init.origin, self.target)
+            check_target_matches(self.plan.init.name, self.plan.init.origin, self.target)
 
     def open_domains(self) -> list[Domain]:
         """As the main rank sees them. A network file system may show the others older manifests."""

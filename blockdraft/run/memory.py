@@ -22,6 +22,7 @@ from blockdraft.target.loading import count_weights, default_device, load_shape,
 from blockdraft.train.dry_run import FEWER_ACTIVATIONS
 from blockdraft.train.launch import Launch
 
+FP32 = 4  # bytes
 ADVICE = {
     "target": "launch more processes with --shard-target",
     "context": "lower --max-length",
@@ -60,7 +61,7 @@ class Estimate:
         """The target, with the KV cache of one sequence of this length."""
         shape = load_shape(name)
         weights = count_weights(name)
-        if settings.shard_target:  # the embedding and head stay whole, as does the layer in use
+        if settings.shard_target:  # the embedding and head are not sharded, nor the layer in use
             tables = min(weights, 2 * shape.vocab_size * shape.hidden_size)
             weights = tables + int((weights - tables) * (1 / ranks.count() + 1 / shape.layers))
         context = 2 * length * shape.layers * shape.kv_heads * shape.head_dim
@@ -78,11 +79,11 @@ class Estimate:
         full_copies = 3 - sharded_copies
         if launch.zero:
             sharded_copies += 3  # its master weights, and those that our optimizer steps
-        self.memory["draft"] = 4 * trained * (full_copies + sharded_copies / ranks.count())
-        self.disk = 8 * trained * checkpoints + self.value_bytes * (trained + codebooks)
-        if adapts:  # the first draft's codebooks stay whole
-            self.memory["draft"] += 4 * codebooks
-            self.disk += 4 * codebooks * checkpoints
+        self.memory["draft"] = FP32 * trained * (full_copies + sharded_copies / ranks.count())
+        self.disk = 2 * FP32 * trained * checkpoints + self.value_bytes * (trained + codebooks)
+        if adapts:  # the first draft's codebooks are kept, unsharded
+            self.memory["draft"] += FP32 * codebooks
+            self.disk += FP32 * codebooks * checkpoints
 
     def add_activations(
         self, config: DraftConfig, sequences: int, anchors: int, length: int, recompute: bool
@@ -93,10 +94,15 @@ class Estimate:
         sequences = max(1, min(sequences, TOKENS_PER_PASS // max(1, length)))
         slots = anchors * config.block_size
         width = config.heads * config.head_dim
-        per_slot = layers * (4 * (10 * hidden + 6 * width) + 4 * self.value_bytes * config.mlp_size)
-        features = 8 * len(config.target_layer_ids) * hidden  # as stored, and scaled
-        per_token = features + 4 * (3 * hidden + layers * 3 * width)
-        mask = 5 * slots * (length + slots)
+        # A slot keeps about ten fp32 states of the hidden size in each layer, six of attention's
+        # width, and the MLP's four.
+        per_layer = FP32 * (10 * hidden + 6 * width) + 4 * self.value_bytes * config.mlp_size
+        per_slot = layers * per_layer
+        # A token of context keeps its features twice, three projected states, and each layer's
+        # keys and values with their rotation.
+        features = 2 * FP32 * len(config.target_layer_ids) * hidden
+        per_token = features + FP32 * (3 * hidden + layers * 3 * width)
+        mask = (1 + FP32) * slots * (length + slots)  # as booleans, and as scores
         self.memory["activations"] = sequences * (slots * per_slot + length * per_token + mask)
 
     def check(self, folder: Path | None = None) -> None:

@@ -1,7 +1,8 @@
 """Who decides each setting of a run. `resolve` is pure, and is called once for a command.
 
 The order is: a flag, what the run folder stores, the draft of --init, the hardware's default.
-A flag that contradicts stored work is refused.
+A flag that contradicts stored work is refused. Settings with one fixed default, such as sampling,
+count as flags even where they are left out.
 """
 
 from dataclasses import dataclass, replace
@@ -204,7 +205,8 @@ def resolve_domains(
             domains.append(DomainPlan(entry, stored.prepared[entry].folder, None))
         elif count == 0 or not is_pooled:
             count += 1
-            own, share = (sources, 1.0) if is_pooled else ([entry], weight / total)
+            own = sources if is_pooled else [entry]
+            share = 1.0 if is_pooled else weight / total
             plan = resolve_preparing(flags, stored, init, target, on_gpu, count, own, share)
             domains.append(DomainPlan(" ".join(own), plan.folder.path, plan))
 
@@ -234,11 +236,13 @@ def resolve_preparing(
     if asked.server and asked.answers == "keep":
         raise InputError("--server makes new answers. Drop it, or drop --answers keep.")
 
-    chat = resolve_chat(flags, init, target)
-    usual = manifest.settings if manifest else {}
-    max_length = limits.max_length or usual.get("max_length", DEFAULT_LENGTH)
+    chat = replace(target.chat, template=flags.chat_template, variables=limits.template_kwargs)
+    if init is not None and init.origin is not None:
+        chat = init.origin.complete(chat)
+    before = manifest.settings if manifest else {}
+    max_length = limits.max_length or before.get("max_length", DEFAULT_LENGTH)
     max_length = min(max_length, target.shape.context_limit)
-    max_new_tokens = limits.max_new_tokens or usual.get("max_new_tokens", defaults.max_new_tokens)
+    max_new_tokens = limits.max_new_tokens or before.get("max_new_tokens", defaults.max_new_tokens)
     settings = {
         "seed": sampling.seed or 0,
         "answers": asked.answers,
@@ -252,9 +256,8 @@ def resolve_preparing(
         "min_p": sampling.min_p,
         "repetition_penalty": sampling.repetition_penalty,
     }
-    refuse_changes(
-        NEUTRAL_SAMPLING | usual if manifest else {}, settings, folder.data, TRAIN_ADVICE
-    )
+    if manifest:
+        refuse_changes(NEUTRAL_SAMPLING | before, settings, folder.data, TRAIN_ADVICE)
     for key, neutral in NEUTRAL_SAMPLING.items():
         if settings[key] == neutral:
             del settings[key]
@@ -273,13 +276,3 @@ def resolve_preparing(
         batch_size=asked.batch_size or defaults.batch_size,
         features=replace(features, cache_gb=features.cache_gb * share),
     )
-
-
-def resolve_chat(flags: Flags, init: InitialDraft | None, target: TargetFacts) -> Chat:
-    """A draft of ours says how prompts are built, where the flags do not."""
-    template = flags.chat_template
-    variables = flags.options[PromptSettings].template_kwargs
-    if init is not None and init.origin is not None:
-        template = template or init.origin.chat_template
-        variables = init.origin.template_kwargs if variables is None else variables
-    return replace(target.chat, template=template, variables=variables)

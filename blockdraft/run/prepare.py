@@ -26,7 +26,7 @@ from blockdraft.target.adapter import stop_ids_of
 from blockdraft.target.identity import Identity
 from blockdraft.target.loading import load_model, load_shape, locate
 
-READERS = 2  # rises when the same sources may give other prompts
+READER_VERSION = 2  # rises when the same sources may give other prompts
 
 
 def prepare_all(job: Job, share: float) -> float:
@@ -78,12 +78,17 @@ def prepare_domain(job: Job, plan: PreparePlan, share: float, earlier_seconds: f
         job.estimate(plan.max_length).check()
     examples = read_examples(job, plan)
     can_grow = check_same_data(plan, examples)
-    identity, stop_ids = recognize(job) if server else (job.target.identity, job.target.stop_ids)
+    identity, stop_ids = (
+        read_identity(job) if server else (job.target.identity, job.target.stop_ids)
+    )
     if plan.stored:
         before = {"target": plan.stored.origin.target.digest}
         refuse_changes(before, {"target": identity.digest}, plan.folder.data)
     if not can_grow:
-        note(f"{plan.folder.data} stays as it is: an earlier release read its sources otherwise.")
+        note(
+            f"{plan.folder.data} stays as it is, since another release drew other prompts from its "
+            "sources. It still trains. For more prompts, choose another --out."
+        )
         return
 
     shown = {"answers": asked.answers, "max_length": plan.max_length}
@@ -103,7 +108,7 @@ def prepare_domain(job: Job, plan: PreparePlan, share: float, earlier_seconds: f
 
     origin = Origin(identity, plan.chat.template, plan.chat.variables)
     settings = plan.settings | {"data": examples.digest}
-    manifest = plan.stored or Manifest(origin, settings | {"readers": READERS})
+    manifest = plan.stored or Manifest(origin, settings | {"readers": READER_VERSION})
     manifest = replace(manifest, origin=origin, goal=plan.goal)
     budget = job.budget.first(share).less(earlier_seconds)
     Preparation(plan.folder.data, manifest, examples, encoder, answerer, plan.batch_size).run(
@@ -122,17 +127,21 @@ def check_same_data(plan: PreparePlan, examples: Examples) -> bool:
 
     It cannot if only our readers have changed, since its order of prompts is then lost.
     """
-    if plan.stored is None or plan.stored.settings["data"] == examples.digest:
+    if plan.stored is None:
         return True
-    is_older = plan.stored.settings.get("readers") != READERS
-    if not (is_older and ranks.on_main(plan.folder.prepared_sources) == plan.sources):
-        refuse_changes(
-            plan.stored.settings, {"data": examples.digest}, plan.folder.data, TRAIN_ADVICE
-        )
-    return False
+    is_same = plan.stored.settings["data"] == examples.digest
+    has_other_readers = plan.stored.settings.get("readers") != READER_VERSION
+    if (
+        not is_same
+        and has_other_readers
+        and ranks.on_main(plan.folder.prepared_sources) == plan.sources
+    ):
+        return False
+    refuse_changes(plan.stored.settings, {"data": examples.digest}, plan.folder.data, TRAIN_ADVICE)
+    return True
 
 
-def recognize(job: Job) -> tuple[Identity, frozenset[int]]:
+def read_identity(job: Job) -> tuple[Identity, frozenset[int]]:
     """The target's identity and end tokens, without putting it on a device."""
 
     def read() -> tuple[Identity, frozenset[int]]:

@@ -78,7 +78,7 @@ class Target:
             shard(model.get_decoder(), layers, self.device)
         model.to(self.device)
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()  # raw, unscaled
-        self.head_weight: Tensor = model.get_output_embeddings().weight.detach()
+        self.lm_head_weight: Tensor = model.get_output_embeddings().weight.detach()
         self.dtype = self.embedding.dtype
         self.resident_bytes = torch.cuda.memory_allocated() if self.embedding.is_cuda else 0
 
@@ -89,7 +89,7 @@ class Target:
         model.set_attn_implementation(attention.NAME)
         if self.shape.is_recurrent:
             recurrent.take_over(layers)
-        self.head = packed(model.get_output_embeddings())
+        self.lm_head = packed(model.get_output_embeddings())
         self.is_fused = can_fuse(model.config) and not (sharded or generic)
         self.decoder: FusedDecoder | GenericDecoder
         if self.is_fused:
@@ -125,7 +125,7 @@ class Target:
             yield span, hidden, features
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
+    def with_dummy_forwards(self) -> Iterator[None]:
         """Let ranks make unequal numbers of passes. A sharded pass needs every rank."""
         try:
             yield
@@ -156,7 +156,7 @@ class Target:
         return self.probed.alike(rows, capacity)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return shape_logits(self.head(hidden), self.shape.output_multiplier, self.shape.softcap)
+        return shape_logits(self.lm_head(hidden), self.shape.output_multiplier, self.shape.softcap)
 
     def rows_that_fit(self, capacity: int) -> int:
         """How many sequences of `capacity` tokens a cache may hold at once."""

@@ -15,8 +15,8 @@ LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**28}
 
 class Trace(NamedTuple):
     features: Tensor  # [positions, taps * hidden]
-    top_ids: Tensor  # [rows, TOP_TOKENS]; the row at position p predicts token p + 1
-    top_logits: Tensor  # [rows, TOP_TOKENS]
+    top_ids: Tensor  # [positions, TOP_TOKENS]; position p predicts token p + 1
+    top_logits: Tensor  # [positions, TOP_TOKENS]
 
     @classmethod
     def of(cls, features: Tensor, logits: Tensor) -> "Trace":
@@ -34,7 +34,7 @@ class Trace(NamedTuple):
 
 
 def top_tokens(target: Target, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The likeliest ids and their logits, a chunk of rows at a time. [rows, hidden]"""
+    """The likeliest ids and their logits, a chunk at a time. [positions, hidden]"""
     vocabulary = target.shape.vocab_size
     chunks = hidden.split(max(1, LOGITS_PER_CHUNK[target.device.type] // vocabulary))
     tops = [target.logits(chunk).topk(min(count, vocabulary)) for chunk in chunks]
@@ -45,10 +45,10 @@ def top_tokens(target: Target, hidden: Tensor, count: int) -> tuple[Tensor, Tens
 def traces(
     target: Target, wanted: Sequence[tuple[Tensor, Tensor]], taps: tuple[int, ...]
 ) -> list[Trace]:
-    """For each pair of ids and sorted rows: features up to the last row, and the rows' tokens."""
+    """For each pair of ids and sorted positions: features up to the last, and logits at each."""
     if not wanted:
         return []
-    needed = [ids[: rows[-1] + 1] for ids, rows in wanted]
+    needed = [ids[: positions[-1] + 1] for ids, positions in wanted]
     padded = pad_sequence(needed, batch_first=True).to(target.device)
     hidden_chunks = []
     feature_chunks = []
@@ -58,6 +58,6 @@ def traces(
     hidden = torch.cat(hidden_chunks, dim=1)
     features = torch.cat(feature_chunks, dim=1)
     return [
-        Trace(features[n, : len(needed[n])], *top_tokens(target, hidden[n, rows], TOP_TOKENS))
-        for n, (_, rows) in enumerate(wanted)
+        Trace(features[n, : len(needed[n])], *top_tokens(target, hidden[n, positions], TOP_TOKENS))
+        for n, (_, positions) in enumerate(wanted)
     ]

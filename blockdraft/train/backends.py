@@ -28,12 +28,12 @@ class Backend:
         self.student = student
         self.accelerator = accelerator
         self.model = self.wrap(launch)
-        self.weights: dict[str, Tensor] = self.optimized()
+        self.weights: dict[str, Tensor] = self.optimizer_weights()
 
     def wrap(self, launch: Launch) -> Any:
         return self.accelerator.prepare(self.student)
 
-    def optimized(self) -> dict[str, Tensor]:
+    def optimizer_weights(self) -> dict[str, Tensor]:
         return dict(self.student.named_parameters())
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
@@ -46,7 +46,7 @@ class Backend:
     def collect(self) -> None:
         """Put the step's gradients on `weights`."""
 
-    def publish(self) -> None:
+    def finish_step(self) -> None:
         """End the step: the model takes the new `weights`, and forgets its gradients."""
         for weight in self.weights.values():
             weight.grad = None
@@ -102,7 +102,7 @@ class Zero(Backend):
         self.name = f"zero{int(engine.zero_optimization_stage())}"
         return engine
 
-    def optimized(self) -> dict[str, Tensor]:
+    def optimizer_weights(self) -> dict[str, Tensor]:
         return self.rows
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
@@ -117,11 +117,11 @@ class Zero(Backend):
             gradient = self.deepspeed.utils.safe_get_full_grad(weight)
             self.rows[name].grad = split_like(gradient, self.rows[name])
 
-    def publish(self) -> None:
+    def finish_step(self) -> None:
         for name, weight in self.student.named_parameters():
             self.deepspeed.utils.safe_set_full_fp32_param(weight, full_tensor(self.rows[name]))
         self.model.step()
-        super().publish()
+        super().finish_step()
 
     def held(self) -> dict[str, int]:
         if self.name == "zero3":

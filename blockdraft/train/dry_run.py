@@ -24,7 +24,7 @@ def dry_run(trainer: Trainer, samples: Samples) -> dict[str, float]:
         with watching(comparison.layers, comparison):
             trainer.gradients(largest_batch(trainer, samples))
         held = held_shares(trainer)
-        trainer.backend.publish()
+        trainer.backend.finish_step()
     except torch.OutOfMemoryError as error:
         raise InputError(f"The largest batch does not fit. To fit, {FEWER_ACTIVATIONS}.") from error
     if comparison.layers:

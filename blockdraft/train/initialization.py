@@ -34,7 +34,9 @@ def initialize(
 
     if init is None:
         for kernel in draft.parameters_with(Role.KERNEL).values():
-            kernel[0, 1] = 1  # each slot reads the one before, so the first guess sees the anchor
+            # Before a sublayer, each slot adds the one before it: the first guess sees the anchor.
+            before_sublayer, _ = kernel
+            before_sublayer[1] = 1  # at a lag of one
     else:
         covered = inherit(student, init)
         counts = 2 * counts + covered  # among equally common tokens, the learned ones go first
@@ -85,7 +87,7 @@ def inverse_rms(samples: Sequence[Sample], features: Features) -> Tensor:
     for index in evenly_spaced(samples, CALIBRATION_SAMPLES):
         sample = samples[index]
         last_row = torch.tensor([len(sample.ids) - 2])
-        with features.target.in_step():
+        with features.target.with_dummy_forwards():
             (trace,) = features.get([(sample, last_row)])
         # The first position is an attention sink, with values far beyond all others'.
         rows = trace.features[1:] if len(trace.features) > 1 else trace.features

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockdraft.data.batches import Batch
+from blockdraft.data.batches import Anchored, Batch
 
-TEACHER_TEMPERATURE = 0.5
+TEACHER_TEMPERATURE = 0.5  # sharpened, since a guess is accepted for being the first choice
 LOGITS_PER_CHUNK = {"cpu": 2**20, "cuda": 2**27}
 
 
@@ -16,6 +16,16 @@ def slot_weights(guesses: int) -> Tensor:
     """Later guesses count only if earlier ones stand, so they weigh less (the DFlash paper)."""
     decay = 1 + 3 * (guesses + 1) / 8
     return torch.exp(-torch.arange(guesses) / decay)
+
+
+def total_weight(items: list[Anchored], guesses: int) -> float:
+    """Of all guesses that lie within their answers."""
+    weights = slot_weights(guesses)
+    total = 0.0
+    for item in items:
+        _, trained = item.logit_positions(guesses)
+        total += float((trained * weights).sum())
+    return total
 
 
 def soft_labels(batch: Batch, shortlist: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from blockdraft.target.adapter import Target
 from blockdraft.train.codebook import FactoredCodebook, WhitenedEmbedding
 from blockdraft.train.loss import distillation_loss, soft_labels
 
-FIRST_LOGIT_SCALE = 0.3  # a tied output projection answers the mask with very large logits
+FIRST_LOGIT_SCALE = 0.3  # a tied LM head answers the mask with very large logits
 
 
 class Student(nn.Module):
@@ -78,27 +78,27 @@ class Student(nn.Module):
         hidden = states[batch.trained]  # [slots, hidden]
         labels, mass = soft_labels(batch, self.shortlist)
 
-        output_weight = self._output_weight
+        lm_head_weight = self._lm_head_weight
         if draft.head is None:
             queries = hidden[:, :0]
-            keys = output_weight[:, :0]
+            keys = lm_head_weight[:, :0]
         else:
             queries = draft.head.queries(hidden, batch.previous[batch.trained])
             keys = draft.head.keys(self.shortlist)
 
         def logits(states: Tensor) -> Tensor:
-            return draft.scale_logits(states @ output_weight.T)
+            return draft.scale_logits(states @ lm_head_weight.T)
 
         loss, guesses = distillation_loss(logits, hidden, queries, keys, labels, mass)
         return loss, self.shortlist[guesses]
 
     @cached_property
-    def _output_weight(self) -> Tensor:
-        """The shortlist's rows of the target's output projection, which never change."""
+    def _lm_head_weight(self) -> Tensor:
+        """The shortlist's rows of the target's LM head, which never change."""
         dtype = torch.bfloat16 if self.in_bf16 else torch.float32
         if self.embedding is not None:
             self.embedding.cache(self.shortlist, dtype)
-        return self.target.head_weight[self.shortlist].to(dtype)
+        return self.target.lm_head_weight[self.shortlist].to(dtype)
 
     @torch.no_grad()
     def folded(self, weights: dict[str, Tensor]) -> Draft:

@@ -2,8 +2,8 @@
 
 It is the same on one process or many and under any back end. All ranks make the same calls.
 
-A run resumes from a checkpoint's weights, optimizer state and `TrainState`. Nothing else is needed,
-because a step's batch, anchors and learning rate follow from the seed and the step's number.
+A run resumes from a checkpoint: the student's weights and aids, the optimizers' state and the
+`TrainState`. A step's batch, anchors and learning rate follow from the seed and its number.
 """
 
 import time
@@ -35,7 +35,7 @@ from blockdraft.train.backends import make_backend
 from blockdraft.train.checkpoint import Checkpoint
 from blockdraft.train.initialization import initialize
 from blockdraft.train.launch import Launch
-from blockdraft.train.loss import slot_weights
+from blockdraft.train.loss import total_weight
 from blockdraft.train.optimizer import DECAY_SHARE, learning_rate_factor, make_optimizers
 from blockdraft.train.precision import QuantPlan
 from blockdraft.train.sharding import full_tensor
@@ -47,7 +47,8 @@ from blockdraft.train.tracking import StepMetrics
 CLIP_NORM = 1.0
 MOST_SKIPPED = 10  # steps in a row
 OVERFLOW_EVERY = 25  # steps between counts of the values that quantization loses
-VALIDATED_STRETCHES = 64  # of each domain
+VALIDATED_STRETCHES = 64  # runs of consecutive anchors, in each domain
+STRETCH_SHIFT = 37  # from one answer to the next, so that stretches lie all over the answers
 VALIDATION_NOISE = 0.02  # by which the last step may trail the best and still win
 SETTLE_AT = 0.9 * (1 - DECAY_SHARE)  # of the budget: just before the learning rate starts to fall
 
@@ -159,7 +160,8 @@ class Trainer:
                 skipped = skipped + 1 if metrics.loss is None else 0
                 if skipped:
                     note(f"Warning: step {state.step} is skipped, as it is not finite.")
-                if skipped == MOST_SKIPPED or (is_last and skipped == state.step):
+                were_all_skipped = is_last and skipped == state.step
+                if skipped == MOST_SKIPPED or were_all_skipped:
                     batches = map(
                         self.collate, self._micro_batches(self.draw(data, state.step - 1))
                     )
@@ -202,7 +204,7 @@ class Trainer:
                 for group in optimizer.param_groups:
                     group["lr"] = learning_rate * group.get("factor", 1.0)
                 optimizer.step()
-        self.backend.publish()
+        self.backend.finish_step()
         state.step += 1
 
         blocks, *by_position = reached.tolist()
@@ -222,8 +224,7 @@ class Trainer:
         Returns that loss, and how many blocks got their first 0, 1, 2 and more guesses right.
         """
         # Every rank draws the whole batch, so it knows the divisor without asking the others.
-        weights = slot_weights(self.guesses)
-        divisor = sum(float((item.slots(self.guesses)[1] * weights).sum()) for item in drawn) or 1
+        divisor = total_weight(drawn, self.guesses) or 1
         mean_loss = torch.zeros(1, device=self.device)
         reached = torch.zeros(1 + self.guesses, device=self.device)
         thresholds = torch.arange(1 + self.guesses, device=self.device)
@@ -248,13 +249,13 @@ class Trainer:
         for number, sample in enumerate(samples):
             usable = Anchored.everywhere(sample).anchors
             length = width * max(1, VALIDATED_STRETCHES // len(samples))
-            offset = 37 * number % max(1, len(usable) - length + 1)  # all over the answers
+            offset = STRETCH_SHIFT * number % max(1, len(usable) - length + 1)
             anchors = usable[offset : offset + length]
             stretches += [Anchored(sample, part) for part in anchors.split(width)]
 
         totals = torch.zeros(2, dtype=torch.long, device=self.device)
         for items in self._micro_batches(stretches):
-            produced = self.backend.model(self.collate(items), True)
+            produced = self.backend.model(self.collate(items), validate=True)
             totals += torch.stack([produced.sum(), produced.count_nonzero()])
         tokens, passes = ranks.total(totals).tolist()
         return tokens / passes if passes else None

@@ -42,7 +42,7 @@ def training_states(student, batch):
 
 
 def training_logits(student, batch):
-    return training_states(student, batch)[0] @ student.target.head_weight.T
+    return training_states(student, batch)[0] @ student.target.lm_head_weight.T
 
 
 def proposer_at(student, features, anchor):
@@ -62,7 +62,9 @@ def test_training_and_decoding_give_the_same_logits(student, tmp_path):
     for anchor, expected in zip(ANCHORS.tolist(), training_logits(student, batch), strict=True):
         proposer, place = proposer_at(student, batch.features, anchor)
         hidden = proposer.states(sample.ids[anchor][None], *place)
-        torch.testing.assert_close(student.target.head(hidden)[0], expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            student.target.lm_head(hidden)[0], expected, atol=1e-4, rtol=1e-4
+        )
 
 
 def test_a_block_does_not_see_features_from_its_anchor_on(student, tmp_path):

@@ -60,8 +60,8 @@ def test_the_distribution_test_notices_another_temperature(temperature, passes):
 
 def test_the_distribution_test_notices_a_rule_that_accepts_too_much(monkeypatch):
     class Lenient(Tokenwise):
-        def verdict(self, p, q, ratios, test):
-            return super().verdict(p, q, ratios * 1000, test)
+        def accept(self, p, q, ratios, test):
+            return super().accept(p, q, ratios * 1000, test)
 
     target, sampling = tiny.target(), Sampling(1.0, verify="tokenwise")
     for rule, passes in ((Tokenwise, True), (Lenient, False)):

@@ -64,7 +64,7 @@ def logits(draft, target_folder):
     states = draft(target.embedding, anchor, anchor, context)
     tokens = torch.arange(20).expand(*states.shape[:3], -1)
     scores = head_scores(draft.head, states, tokens[..., 3:4], tokens)[..., 0, :]
-    return draft.config.output_multiplier * states @ target.head_weight[:20].T + scores
+    return draft.config.output_multiplier * states @ target.lm_head_weight[:20].T + scores
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

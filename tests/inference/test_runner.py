@@ -77,7 +77,7 @@ def test_a_recurrent_state_is_that_of_the_last_accepted_token_after_every_round(
     runner = ModelRunner(target)
     runner.reserve(1, 64)
     seen = []
-    target.head.register_forward_hook(lambda *call: seen.append(call[-1][0]))
+    target.lm_head.register_forward_hook(lambda *call: seen.append(call[-1][0]))
     (result,) = runner.prefill([at_end_of(ids, Sampling())], 0, False)
     for right, wrong in ((3, 2), (0, 5), (5, 0), (0, 0), (1, 1)):
         ids += result.tokens

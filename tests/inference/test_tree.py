@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft.config import Sampling
-from blockdraft.inference.acceptance_model import WITHOUT_DRAFT, AcceptanceModel, gather_evidence
+from blockdraft.inference.acceptance_model import AcceptanceModel, gather_evidence
 from blockdraft.inference.costs import CostTable
 from blockdraft.inference.lookup import NgramLookup
 from blockdraft.inference.planner import AdaptivePlanner
@@ -27,7 +27,7 @@ def lattice_of(seed, sureness=1.0, others=-99.0, noise=0.0, sampling=SAMPLED):
 def trusting():
     """It takes the draft's probabilities as they are."""
     builder = TreeBuilder()
-    builder.with_draft = AcceptanceModel([1.0, 0, -99, -99, *[0.0] * 7])
+    builder.with_draft = AcceptanceModel(1.0, 0, [-99, -99, *[0.0] * 7])
     return builder
 
 
@@ -90,7 +90,7 @@ def test_a_looked_up_continuation_joins_the_drafts_tree_and_outruns_its_block():
 
 @pytest.mark.parametrize("rate", [0.1, 0.9])
 def test_the_probability_of_a_match_follows_how_often_it_is_accepted(rate):
-    model, evidence = AcceptanceModel(WITHOUT_DRAFT), gather_evidence(None, {7: (3, 1.0)}, True)
+    model, evidence = AcceptanceModel.without_draft(), gather_evidence(None, {7: (3, 1.0)}, True)
     for taken in np.random.default_rng(0).choice([7, 8], 1500, p=[rate, 1 - rate]):
         model.learn(evidence, taken)
     assert model.probabilities(evidence)[7] == pytest.approx(rate, abs=0.07)

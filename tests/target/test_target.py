@@ -61,7 +61,7 @@ def test_a_recurrent_state_carries_over_the_chunks_of_a_prefill(monkeypatch):
 def test_a_tied_target_takes_its_head_from_the_embedding(tmp_path):
     target = load_target(str(tiny.save_target(tmp_path, tie_word_embeddings=True)))
     assert b"lm_head" not in (tmp_path / "model.safetensors").read_bytes()
-    assert torch.equal(target.head_weight, target.embedding)
+    assert torch.equal(target.lm_head_weight, target.embedding)
 
 
 def test_a_target_without_its_head_is_refused(tmp_path):
