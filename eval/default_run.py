@@ -23,7 +23,7 @@ def main() -> None:
 
     command = [sys.executable, "-m", "blockdraft", "run", "--out", str(options.out), *flags]
     begun = time.monotonic()
-    with subprocess.Popen(command, stdout=sys.stderr) as process:
+    with subprocess.Popen(command, stdout=sys.__stderr__) as process:
         _, status, usage = os.wait4(process.pid, 0)
     seconds = time.monotonic() - begun
     if status:

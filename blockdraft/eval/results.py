@@ -151,9 +151,11 @@ def is_check_results(path: Path) -> bool:
 
 def read_results(path: Path) -> EvalResults:
     stored = read_json(path)
-    if not isinstance(stored.get("settings"), dict) or "domains" not in stored:
+    if "domains" not in stored:
         raise InputError(
             f"{path} holds no eval results. Name a finished run, or a file of `eval --json`."
         )
     check_version(stored.get("schema_version"), SCHEMA_VERSION, path)
+    if not isinstance(stored.get("settings"), dict):
+        raise InputError(f"{path} is damaged at 'settings'. Restore it, or measure again.")
     return cast(EvalResults, stored)

@@ -7,7 +7,7 @@ from blockdraft.config import Sampling
 from blockdraft.eval.evaluation import seeded_requests
 from blockdraft.eval.lossless import distribution, equality, python_share
 from blockdraft.inference.engine import Engine
-from blockdraft.inference.verification import RULES, Nodes, Tokenwise
+from blockdraft.inference.verification import RULES, Nodes, Rule, Tokenwise
 from tests import tiny
 
 PROMPTS = [tiny.ids(6, seed).tolist() for seed in range(24)]
@@ -44,6 +44,9 @@ def test_a_loop_that_keeps_wrong_guesses_fails_them_all(check, monkeypatch):
         return sound(nodes, chosen)
 
     sound = Nodes.path
+    verify = Rule.verify
+    # A token is then chosen at every node, and not only where a sound loop would need one.
+    monkeypatch.setattr(Rule, "verify", lambda *inputs: verify(*inputs[:-1], False))
     monkeypatch.setattr(Nodes, "path", credulous)
     shown, results = check("--limit", 24, status=1)
     assert not any(each["passed"] for each in results["checks"].values())

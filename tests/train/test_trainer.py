@@ -18,7 +18,8 @@ def trainer_for(target, folder, micro_batch=4, anchors=4):
     samples = [Sample(tiny.ids(12, 0, 6), 3)]
     recipe = Recipe(4, anchors, 0.02, tiny.VOCABULARY, 0)
     trainer = tiny.trainer(target, samples, recipe, folder, micro_batch=micro_batch)
-    tiny.shaken(trainer.student)
+    student = tiny.shaken(tiny.student(target))
+    trainer.student.restore(student.state_dict() | student.aids())
     return trainer
 
 
