@@ -159,14 +159,7 @@ class Trainer:
 
                 skipped = skipped + 1 if metrics.loss is None else 0
                 if skipped:
-                    note(f"Warning: step {state.step} is skipped, as it is not finite.")
-                were_all_skipped = is_last and skipped == state.step
-                if skipped == MOST_SKIPPED or were_all_skipped:
-                    batches = map(
-                        self.collate, self._micro_batches(self.draw(data, state.step - 1))
-                    )
-                    reason = diagnose(batches, self.backend.weights, self.device)
-                    raise InputError(f"The last {skipped} steps were not finite. {reason}")
+                    self._warn_or_give_up(skipped, data)
 
                 is_stopping = ranks.anyone(bool(stop_requests), self.device)
                 if is_due or has_settled or is_stopping:
@@ -284,6 +277,16 @@ class Trainer:
         if step % OVERFLOW_EVERY != 1:  # at step 0, the zero weights leave most gradients zero
             return None
         return OverflowStatistics(self.quantized, self.device)
+
+    def _warn_or_give_up(self, skipped: int, data: Mixture) -> None:
+        """After this many steps in a row that were not finite."""
+        step = self.state.step
+        note(f"Warning: step {step} is skipped, as its loss or gradient is not finite.")
+        were_all_skipped = skipped == step == self.state.goal.count
+        if skipped == MOST_SKIPPED or were_all_skipped:
+            groups = self._micro_batches(self.draw(data, step - 1))
+            reason = diagnose(map(self.collate, groups), self.backend.weights, self.device)
+            raise InputError(f"The last {skipped} steps were not finite. {reason}")
 
     def _settle_goal(self, step_seconds: float, budget: Budget) -> bool:
         """Turn the budget into a count of steps, once enough of it is spent. True if it did."""
