@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from blockdraft.errors import InputError
 
@@ -82,3 +83,20 @@ def broadcast(tensor: Tensor, source: int = 0) -> Tensor:
 
 def anyone(flag: bool, device: torch.device) -> bool:
     return flag if count() == 1 else bool(total(torch.tensor(int(flag), device=device)))
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """Of one that may be sharded by rows, as a DTensor. All ranks must ask together."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def split_like(tensor: Tensor, model: Tensor) -> Tensor:
+    """A copy of a tensor that every rank has, laid out as `model` is."""
+    tensor = tensor.to(model.device, model.dtype, copy=True)
+    if isinstance(model, DTensor):
+        return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+    return tensor

@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from blockdraft.data.batches import collate, draw_step, micro_batches
+from blockdraft.data.domains import Mixture
 from blockdraft.data.features import Features
-from blockdraft.data.mixture import Mixture
 from blockdraft.draft.config import DraftConfig
 from blockdraft.draft.network import Draft
 from blockdraft.target.loading import trains_in_bf16

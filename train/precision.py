@@ -15,9 +15,8 @@ import torch
 
 from blockdraft.budget import Goal
 from blockdraft.config import DraftSettings, FeatureSettings, Precision, QuantSettings, Storage
-from blockdraft.data.domains import Domain
+from blockdraft.data.domains import Domain, Mixture
 from blockdraft.data.features import Features
-from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample, Samples
 from blockdraft.draft.config import DraftConfig, derive_config, spare_token
 from blockdraft.draft.network import Draft

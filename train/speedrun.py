@@ -17,9 +17,8 @@ from typing import Any
 from baseline import Baseline
 
 from blockdraft.config import DraftSettings, FeatureSettings
-from blockdraft.data.domains import Domain
+from blockdraft.data.domains import Domain, Mixture
 from blockdraft.data.features import Features
-from blockdraft.data.mixture import Mixture
 from blockdraft.draft.config import DraftConfig, derive_config, spare_token
 from blockdraft.draft.network import Draft
 from blockdraft.eval.benchmarking import all_answers, machine, replayed_length

@@ -11,9 +11,8 @@ import torch
 from throughput import matmul_flops, useful_flops
 
 from blockdraft.config import DraftSettings, FeatureSettings
-from blockdraft.data.domains import Domain
+from blockdraft.data.domains import Domain, Mixture
 from blockdraft.data.features import Features
-from blockdraft.data.mixture import Mixture
 from blockdraft.draft.config import derive_config
 from blockdraft.eval.benchmarking import machine, seconds
 from blockdraft.run.folder import RunFolder

@@ -14,8 +14,8 @@ import torch
 
 from blockdraft.config import DraftSettings, FeatureSettings, Precision, QuantSettings
 from blockdraft.data.batches import Anchored
+from blockdraft.data.domains import Mixture
 from blockdraft.data.features import Features
-from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample
 from blockdraft.draft.config import derive_config
 from blockdraft.draft.network import Draft

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from blockdraft import ranks
+from blockdraft.data.domains import Mixture
 from blockdraft.data.features import Features
-from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample
 
 TOKENS_PER_PASS = 16_384  # with padding; a longer sequence goes alone

@@ -1,16 +1,20 @@
-"""The prepared data that a run trains on: one data folder for each domain."""
+"""The prepared data that a run trains on: a folder for each domain, and the order of drawing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from blockdraft.data.mixture import Mixture
+import numpy as np
+
 from blockdraft.data.shards import MANIFEST, Manifest, Sample, Samples
 from blockdraft.errors import InputError
 from blockdraft.files import digest, has_keys
 from blockdraft.target.identity import Identity
 
+PERIOD = 1000  # draws after which the turns of the domains repeat
 VALIDATED = 64  # answers of each domain
 
 
@@ -68,6 +72,33 @@ class Domain:
                 f"{self.folder} was prepared with other weights ({maker.name}) than "
                 f"{target.name} has. Name that model with --target, or prepare again."
             )
+
+
+@lru_cache(maxsize=64)
+def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+class Mixture:
+    """Domains take turns by weight, evenly spread. Each runs through epochs of its own."""
+
+    def __init__(self, domains: Sequence[Sequence[Sample]], weights: Sequence[float] = (1,)):
+        self.domains = domains
+        shares = np.array(weights) / max(weights)
+        self.quotas = np.ceil(PERIOD * shares / shares.sum()).astype(int).clip(min=1).tolist()
+        # Each turn has its time within a period, its domain, and its number in that domain.
+        self.turns = sorted(
+            ((turn + 0.5) / quota, domain, turn)
+            for domain, quota in enumerate(self.quotas)
+            for turn in range(quota)
+        )
+
+    def at(self, seed: int, place: int) -> Sample:
+        period, offset = divmod(place, len(self.turns))
+        _, domain, turn = self.turns[offset]
+        samples = self.domains[domain]
+        epoch, index = divmod(period * self.quotas[domain] + turn, len(samples))
+        return samples[int(epoch_order(seed, epoch, len(samples))[index])]
 
 
 def all_samples(domains: list[Domain]) -> Samples:

@@ -8,8 +8,8 @@ from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.console import progress
 from blockdraft.eval.acceptance import acceptance, interval, loops, ratio
+from blockdraft.eval.lossless import first_difference
 from blockdraft.eval.results import Batched, DomainResults, Figures
-from blockdraft.eval.ties import first_difference
 from blockdraft.inference.engine import SPECULATIVE_BATCH, Engine
 from blockdraft.inference.sequence import Request, Sequence
 

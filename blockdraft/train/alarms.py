@@ -9,7 +9,7 @@ from torch import Tensor
 
 from blockdraft import ranks
 from blockdraft.data.batches import Batch
-from blockdraft.train.sharding import full_tensor
+from blockdraft.ranks import full_tensor
 
 SMOOTHING = 0.1
 RISE_FACTOR = 1.25  # over the lowest smoothed loss so far

@@ -14,8 +14,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from blockdraft import ranks
 from blockdraft.errors import InputError
+from blockdraft.ranks import full_tensor, local, split_like
 from blockdraft.train.launch import Launch
-from blockdraft.train.sharding import full_tensor, local, split_like
 from blockdraft.train.student import Student
 
 

@@ -18,7 +18,7 @@ from blockdraft import ranks
 from blockdraft.console import note
 from blockdraft.errors import InputError
 from blockdraft.files import atomic, check_version, tensor_checksum
-from blockdraft.train.sharding import full_tensor, split_like
+from blockdraft.ranks import full_tensor, split_like
 from blockdraft.train.state import TrainState
 from blockdraft.train.student import Student
 

@@ -8,7 +8,7 @@ from blockdraft.data.batches import Anchored
 from blockdraft.data.shards import Samples
 from blockdraft.errors import InputError
 from blockdraft.quant.health import Comparison, watching
-from blockdraft.train.sharding import local
+from blockdraft.ranks import local
 from blockdraft.train.trainer import Trainer
 
 FEWER_ACTIVATIONS = "lower --micro-batch or --anchors, or add --activation-checkpointing"

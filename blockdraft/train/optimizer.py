@@ -7,7 +7,7 @@ from torch import Tensor
 
 from blockdraft import ranks
 from blockdraft.draft.roles import LAYER_PROJECTIONS, Role
-from blockdraft.train.sharding import full_tensor, split_like
+from blockdraft.ranks import full_tensor, split_like
 from blockdraft.train.student import Student
 
 WARMUP_STEPS = 10

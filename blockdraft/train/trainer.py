@@ -21,14 +21,14 @@ from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.console import note, progress
 from blockdraft.data.batches import Anchored, Batch, collate, draw_step, micro_batches
-from blockdraft.data.domains import HeldOut
+from blockdraft.data.domains import HeldOut, Mixture
 from blockdraft.data.features import Features
-from blockdraft.data.mixture import Mixture
 from blockdraft.data.shards import Sample
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.files import digest
 from blockdraft.quant.health import OverflowStatistics, quantized_layers, watching
+from blockdraft.ranks import full_tensor
 from blockdraft.train import checkpoint
 from blockdraft.train.alarms import Alarms, diagnose
 from blockdraft.train.backends import make_backend
@@ -38,7 +38,6 @@ from blockdraft.train.launch import Launch
 from blockdraft.train.loss import total_weight
 from blockdraft.train.optimizer import DECAY_SHARE, learning_rate_factor, make_optimizers
 from blockdraft.train.precision import QuantPlan
-from blockdraft.train.sharding import full_tensor
 from blockdraft.train.signals import deferred_stop
 from blockdraft.train.state import TrainState
 from blockdraft.train.student import Student

@@ -1,7 +1,7 @@
 import torch
 
 from blockdraft.data.batches import Anchored, collate, draw_step
-from blockdraft.data.mixture import Mixture
+from blockdraft.data.domains import Mixture
 from tests import tiny
 
 

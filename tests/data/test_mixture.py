@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockdraft.data.mixture import Mixture
+from blockdraft.data.domains import Mixture
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.05, 20)), min_size=1, max_size=4))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from blockdraft.data.batches import Anchored, collate
-from blockdraft.data.mixture import Mixture
+from blockdraft.data.domains import Mixture
 from blockdraft.data.shards import Sample
 from blockdraft.draft.roles import Role
 from blockdraft.inference.proposer import DraftProposer

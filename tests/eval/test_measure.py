@@ -5,8 +5,8 @@ import pytest
 
 from blockdraft.budget import Budget
 from blockdraft.eval.acceptance import acceptance, interval, loops
+from blockdraft.eval.lossless import first_difference
 from blockdraft.eval.measure import measure
-from blockdraft.eval.ties import first_difference
 from blockdraft.inference.engine import Engine
 from blockdraft.inference.sequence import Request, Sequence
 from tests import tiny

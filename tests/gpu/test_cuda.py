@@ -6,7 +6,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 from blockdraft.config import Sampling
-from blockdraft.data.mixture import Mixture
+from blockdraft.data.domains import Mixture
 from blockdraft.draft.attention import attend, block_sparse, visibility
 from blockdraft.eval.evaluation import seeded_requests
 from blockdraft.inference.engine import Engine

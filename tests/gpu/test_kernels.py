@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from blockdraft.config import QuantSettings
-from blockdraft.data.mixture import Mixture
+from blockdraft.data.domains import Mixture
 from blockdraft.errors import InputError
 from blockdraft.quant.emulation import Emulation
 from blockdraft.quant.health import disagreement, products
