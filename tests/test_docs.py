@@ -4,9 +4,36 @@ import json
 import re
 
 import pytest
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
 
-LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
 NUMBER = re.compile(r"(?<![\w.])\d[\d,]*(?:\.\d+)?")
+
+
+def nodes_of(page):
+    tokens = MarkdownIt().enable("table").parse(page.read_text())
+    return list(SyntaxTreeNode(tokens).walk(include_self=False))
+
+
+def text_of(node):
+    return node.children[0].content
+
+
+def sections_of(page):
+    sections = [(page.name, [])]
+    for node in nodes_of(page):
+        if node.tag == "h2":
+            sections.append((text_of(node), []))
+        sections[-1][1].append(node)
+    return sections
+
+
+def links_in(nodes):
+    """The path and anchor of each link and image inside the repository."""
+    urls = [node.attrs["href"] for node in nodes if node.type == "link"]
+    urls += [node.attrs["src"] for node in nodes if node.type == "image"]
+    parts = [url.partition("#") for url in urls if not url.startswith(("http:", "https:"))]
+    return [(path, anchor) for path, _, anchor in parts]
 
 
 def numbers_in(value):
@@ -17,14 +44,10 @@ def numbers_in(value):
     return [value] if isinstance(value, int | float) else []
 
 
-def figures_in(section):
+def figures_in(nodes):
     """As written. Headers and first columns are labels."""
-    figures = []
-    for table in re.findall(r"(?:^\|.*\n)+", section, flags=re.MULTILINE):
-        for row in table.splitlines()[2:]:
-            cells = row.split("|")[2:]
-            figures += NUMBER.findall(" ".join(cells))
-    return [figure.replace(",", "") for figure in figures]
+    cells = [text_of(node) for node in nodes if node.type == "td" and node.previous_sibling]
+    return [figure.replace(",", "") for figure in NUMBER.findall(" ".join(cells))]
 
 
 def rounds_to(number, figure):
@@ -33,7 +56,7 @@ def rounds_to(number, figure):
 
 
 def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), flags=re.MULTILINE)
+    headings = [text_of(node) for node in nodes_of(page) if node.type == "heading"]
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
@@ -41,13 +64,12 @@ def anchors_of(page):
 def test_each_figure_in_a_table_is_in_the_results_that_its_section_links(repository, name):
     page = repository / name
     checked = 0
-    for section in page.read_text().split("\n## "):
-        title = section.splitlines()[0]
+    for title, nodes in sections_of(page):
         if title == "Docs":
             continue
-        files = [page.parent / path for path, _ in LINK.findall(section) if path.endswith(".json")]
+        files = [page.parent / path for path, _ in links_in(nodes) if path.endswith(".json")]
         stored = numbers_in([json.loads(file.read_text()) for file in files])
-        for figure in figures_in(section):
+        for figure in figures_in(nodes):
             assert any(rounds_to(number, figure) for number in stored), f"{title}: {figure}"
             checked += 1
     assert checked > 10
@@ -56,7 +78,7 @@ def test_each_figure_in_a_table_is_in_the_results_that_its_section_links(reposit
 def test_links_lead_to_a_file_and_a_heading(repository):
     links = 0
     for page in [repository / "README.md", *repository.glob("docs/*.md")]:
-        for path, anchor in LINK.findall(page.read_text()):
+        for path, anchor in links_in(nodes_of(page)):
             linked = page.parent / path if path else page
             assert linked.exists(), f"{page.name}: {path}"
             assert not anchor or anchor in anchors_of(linked), f"{page.name}: {path}#{anchor}"
