@@ -98,8 +98,12 @@ def test_a_checkpoint_that_the_reference_saved_loads_in_ours(shape, tmp_path):
     model = tiny.model(vocab_size=6)
     stored = config_to_json(tiny.config(tiny.target(model), **SHAPES[shape]))
     del stored["rope_theta"], stored["rope_scaling"]
-    theirs = tiny.shaken(getattr(reference, stored["architectures"][0])(Qwen3Config(**stored)))
-    theirs.eval().save_pretrained(tmp_path)
+    theirs = getattr(reference, stored["architectures"][0])(Qwen3Config(**stored))
+    for name, weight in theirs.named_parameters():
+        if name.endswith("base_kernel"):  # the reference leaves these as uninitialized memory
+            weight.data.zero_()
+            weight.data[:, 0] = 1
+    tiny.shaken(theirs).eval().save_pretrained(tmp_path)
     assert_loops_agree(load_draft(str(tmp_path)), theirs, model)
 
 
