@@ -13,6 +13,7 @@ from blockdraft import ranks
 from blockdraft.errors import InputError, first_line
 from blockdraft.target import attention, recurrent
 from blockdraft.target.cache import KVCache, Span
+from blockdraft.target.compiled.decoder import CompiledDecoder, compiled
 from blockdraft.target.decoders import FusedDecoder, GenericDecoder, can_fuse
 from blockdraft.target.identity import Identity
 from blockdraft.target.packed import packed
@@ -91,9 +92,9 @@ class Target:
             recurrent.take_over(layers)
         self.lm_head = packed(model.get_output_embeddings())
         self.is_fused = can_fuse(model.config) and not (sharded or generic)
-        self.decoder: FusedDecoder | GenericDecoder
+        self.decoder: CompiledDecoder | FusedDecoder | GenericDecoder
         if self.is_fused:
-            self.decoder = FusedDecoder(model.get_decoder())
+            self.decoder = compiled(FusedDecoder(model.get_decoder()), self.shape.windows)
         else:
             backbone = model.get_decoder() if sharded else packed(model.get_decoder())
             self.decoder = GenericDecoder(backbone, layers)

@@ -63,14 +63,18 @@ class KVCache:
                 new[:kept_rows] = old[:kept_rows]
         return cache
 
+    def add_layer(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Make room for keys and values like these, each [batch, heads, width, dim]."""
+        self.layers[layer] = [
+            new.new_zeros(self.rows, new.shape[1], self.capacity, new.shape[3])
+            for new in (keys, values)
+        ]
+        self.pools += [stored[None] for stored in self.layers[layer]]
+
     def write(self, layer: int, span: Span, keys: Tensor, values: Tensor) -> None:
         """Store keys and values, each [batch, heads, width, dim]."""
         if layer not in self.layers:
-            self.layers[layer] = [
-                new.new_zeros(self.rows, new.shape[1], self.capacity, new.shape[3])
-                for new in (keys, values)
-            ]
-            self.pools += [stored[None] for stored in self.layers[layer]]
+            self.add_layer(layer, keys, values)
         index = span.slots[:, None, :, None]
         for stored, new in zip(self.layers[layer], (keys, values), strict=True):
             stored[span.rows].scatter_(2, index.expand_as(new), new)

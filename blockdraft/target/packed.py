@@ -2,13 +2,17 @@
 
 A CPU's default matmul repacks the weights in every call, which costs as much as the product when
 a pass has only a block's few rows. And such a pass waits on memory: weights that were published in
-16 bits are kept in 16, and FBGEMM converts them to fp32 as it multiplies.
+16 bits are kept in 16, and converted to fp32 as they are multiplied. Our own kernel does that where
+it can be compiled, and FBGEMM's elsewhere.
 """
 
 import platform
 
 import torch
 from torch import Tensor, nn
+
+from blockdraft.target.compiled.library import kernels
+from blockdraft.target.compiled.linear import CompiledLinear
 
 TYPICAL_ROWS = 16
 FP32_ROUNDING = 2.0**-25
@@ -34,12 +38,13 @@ class HalfLinear(nn.Module):
         return self.product(inputs, self.packed)
 
 
+def has_fbgemm() -> bool:
+    is_engine = torch.backends.quantized.engine in ("x86", "fbgemm")
+    return is_engine and hasattr(torch.ops.quantized, "linear_prepack_fp16")
+
+
 def fits_half(weight: Tensor) -> bool:
-    """Whether fp16 holds these weights to within fp32's own rounding error, and has a kernel."""
-    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
-        return False
-    if not hasattr(torch.ops.quantized, "linear_prepack_fp16"):
-        return False
+    """Whether fp16 holds these weights to within fp32's own rounding error."""
     return bool(weight.dist(weight.half()) <= FP32_ROUNDING * weight.norm())
 
 
@@ -54,7 +59,11 @@ def packed_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
     if bias is not None:
         bias = bias.detach()
     if can_pack:
-        return HalfLinear(weight, bias) if fits_half(weight) else PackedLinear(weight, bias)
+        if library := kernels():
+            return CompiledLinear(library, weight.half() if fits_half(weight) else weight, bias)
+        if has_fbgemm() and fits_half(weight):
+            return HalfLinear(weight, bias)
+        return PackedLinear(weight, bias)
     plain = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     plain.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:

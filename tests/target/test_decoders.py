@@ -40,7 +40,10 @@ def test_fused_layers_give_the_states_and_features_of_generic_ones(family):
         (torch.bfloat16, 1e6, PackedLinear),
     ],
 )
-def test_weights_are_held_in_16_bits_only_where_that_keeps_fp32s_accuracy(stored, scale, kind):
+def test_weights_are_held_in_16_bits_only_where_that_keeps_fp32s_accuracy(
+    stored, scale, kind, monkeypatch
+):
+    monkeypatch.setenv("BLOCKDRAFT_COMPILE", "0")
     torch.manual_seed(0)
     weight, inputs = (scale * torch.randn(96, 256)).to(stored).float(), torch.randn(2, 5, 256)
     layer, exact = packed_linear(weight), inputs.double() @ weight.double().T
