@@ -16,8 +16,9 @@ from blockdraft.config import LOW_PRECISIONS, Precision
 from blockdraft.console import note
 from blockdraft.errors import InputError, first_line
 from blockdraft.target.adapter import Target
+from blockdraft.target.decoders import can_fuse
 from blockdraft.target.shape import TargetShape
-from blockdraft.target.weights import find, float_quantization, load_dequantized
+from blockdraft.target.weights import find, float_quantization, load_dequantized, load_for_packing
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 BF16_PAYS_FROM = 256  # the hidden size from which bf16 is faster on a CPU with bf16 units
@@ -110,14 +111,19 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_model(name: str, dtype: torch.dtype | str) -> Any:
-    """On the CPU. With the dtype "auto", unquantized weights are only mapped."""
+def load_model(name: str, dtype: torch.dtype | str, for_packing: bool = False) -> Any:
+    """On the CPU. With the dtype "auto", unquantized weights are only mapped.
+
+    `for_packing` says that fused fp32 layers will replace the model's own, if its family has them.
+    """
     location = locate(name, "--target")
     config = load_config(name)
     with explained(name, "--target"):
         if (stated := float_quantization(location, config)) is not None:
             note(f"The quantized weights of {name} are dequantized. Activations are not quantized.")
             model, report = load_dequantized(location, config, stated, dtype)
+        elif for_packing and can_fuse(config):
+            model, report = load_for_packing(location, config)
         else:
             model, report = AutoModelForCausalLM.from_pretrained(
                 location,
@@ -146,5 +152,7 @@ def load_target(
         raise InputError("--shard-target needs several processes. Start with `accelerate launch`.")
     name = locate(name, "--target")
     device = default_device()
-    model = load_model(name, pick_dtype(precision, device))
+    dtype = pick_dtype(precision, device)
+    for_packing = device.type == "cpu" and dtype == torch.float32 and not (sharded or generic)
+    model = load_model(name, dtype, for_packing)
     return Target(model, name, device, sharded, generic)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, and targets that were published in FP8 or NVFP4.
+"""A checkpoint's tensors: kept in 16 bits until they are packed, or dequantized from FP8 or NVFP4.
 
 transformers does not read ModelOpt's checkpoints, and needs other packages or a GPU for the rest.
 The layouts differ in little but names, so one reader dequantizes them all.
@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import cached_file
 
@@ -26,14 +27,15 @@ def find(location: str, file: str) -> Path | None:
     return Path(found) if found else None
 
 
-def read_tensors(location: str) -> dict[str, Tensor]:
+def read_tensors(location: str, mapped: bool = True) -> dict[str, Tensor]:
+    """Mapped tensors hold their whole file in memory. Others can be freed one by one."""
     index = find(location, INDEX)
     files = set(read_json(index)["weight_map"].values()) if index else {WEIGHTS}
     tensors: dict[str, Tensor] = {}
     for file in files:
         if (path := find(location, file)) is None:
             raise FileNotFoundError(f"it has no {file}")
-        tensors |= load_file(path)
+        tensors |= load_file(path, backend="mmap" if mapped else "pread")
     return tensors
 
 
@@ -79,6 +81,37 @@ def load_dequantized(
     tensors = dequantized(read_tensors(location), torch.bfloat16, block)
     if unread := [name for name in tensors if "pre_quant_scale" in name or "zero_point" in name]:
         raise ValueError(f"{unread[0]} belongs to a kind of quantization that is not supported")
+    return from_tensors(location, config, tensors, dtype)
+
+
+class InFp32(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+
+def load_for_packing(location: str, config: Any) -> tuple[Any, Any]:
+    """A model that computes in fp32, but whose layers' matrices stay as they are stored.
+
+    Each is converted whenever it is read, so that there is never an fp32 copy of them all.
+    """
+    tensors = read_tensors(location, mapped=False)
+    dtypes = {tensor.dtype for tensor in tensors.values()}
+    stored = dtypes.pop() if len(dtypes) == 1 else torch.float32
+    model, report = from_tensors(location, config, tensors, stored)
+
+    narrow = [each for each in model.get_decoder().modules() if isinstance(each, nn.Linear)]
+    narrow_weights = {layer.weight for layer in narrow}
+    for weight in model.parameters():
+        if weight not in narrow_weights:
+            weight.data = weight.data.float()
+    for layer in narrow:
+        register_parametrization(layer, "weight", InFp32(), unsafe=True)
+    return model, report
+
+
+def from_tensors(
+    location: str, config: Any, tensors: dict[str, Tensor], dtype: torch.dtype | str
+) -> tuple[Any, Any]:
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(config)
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}

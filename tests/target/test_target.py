@@ -6,7 +6,7 @@ from blockdraft.inference.sequence import Request
 from blockdraft.target.adapter import PREFILL_CHUNK
 from blockdraft.target.cache import Span
 from blockdraft.target.identity import Identity
-from blockdraft.target.loading import load_target
+from blockdraft.target.loading import load_model, load_target
 from tests import tiny
 
 FAMILIES = {
@@ -86,3 +86,17 @@ def test_identity_follows_the_weights_and_not_the_name_or_dtype():
     assert Identity.of("a", tuned).digest != own.digest
     assert Identity.of("a", tuned).is_related(own)
     assert not Identity.of("a", tiny.model(seed=1)).is_related(own)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_weights_that_stay_in_16_bits_until_they_are_packed_compute_as_fp32_ones(stored, tmp_path):
+    model = tiny.shaken(tiny.model("qwen2", head_dim=16, tie_word_embeddings=True))
+    model.to(stored).save_pretrained(tmp_path)
+    narrow = load_model(str(tmp_path), torch.float32, for_packing=True)
+    assert sum(each.numel() for each in narrow.parameters() if each.dtype == stored) > 30_000
+
+    ids = tiny.ids(12)[None]
+    targets = load_target(str(tmp_path)), tiny.target(load_model(str(tmp_path), torch.float32))
+    assert targets[0].identity.digest == targets[1].identity.digest
+    span = Span.at(0, [0], 12, torch.device("cpu"))
+    assert torch.equal(*(target.logits(target(ids, span, None)[0]) for target in targets))
