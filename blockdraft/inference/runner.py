@@ -23,6 +23,7 @@ from blockdraft.inference.tree import Tree, as_nodes
 from blockdraft.inference.verification import Nodes, Rule
 from blockdraft.target.adapter import Target
 from blockdraft.target.cache import KVCache, Span
+from blockdraft.target.top import greedy
 from blockdraft.target.trace import Trace
 
 GRAPHED_ROWS = 16  # a larger batch hides the launches, and meets too many shapes
@@ -186,7 +187,7 @@ class ModelRunner:
             if seen is not None and rule.sampling.repetition_penalty != 1:
                 own_logits = penalized(own_logits, seen[own], rule.sampling.repetition_penalty)
             if rule.is_greedy:
-                chosen[own] = own_logits.argmax(dim=-1)
+                chosen[own] = greedy(own_logits)
             else:
                 rng_keys = noise_keys(rows.seeds[own], span.positions[own] + 1)
                 chosen[own] = rule.verify(own_logits, nodes.select(own), rng_keys, self.may_sync)

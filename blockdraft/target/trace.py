@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from blockdraft.target.adapter import Target
+from blockdraft.target.top import largest
 
 TOP_TOKENS = 8
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**28}
@@ -21,8 +22,8 @@ class Trace(NamedTuple):
     @classmethod
     def of(cls, features: Tensor, logits: Tensor) -> "Trace":
         """Features are rounded to bf16 here, so that live and cached ones are alike."""
-        top = logits.topk(min(TOP_TOKENS, logits.shape[-1]))
-        return cls(features.bfloat16(), top.indices, top.values.float())
+        values, ids = largest(logits, TOP_TOKENS)
+        return cls(features.bfloat16(), ids, values.float())
 
     def of_row(self, row: int) -> "Trace":
         """From a trace with a batch axis."""
@@ -37,8 +38,8 @@ def top_tokens(target: Target, hidden: Tensor, count: int) -> tuple[Tensor, Tens
     """The likeliest ids and their logits, a chunk at a time. [positions, hidden]"""
     vocabulary = target.shape.vocab_size
     chunks = hidden.split(max(1, LOGITS_PER_CHUNK[target.device.type] // vocabulary))
-    tops = [target.logits(chunk).topk(min(count, vocabulary)) for chunk in chunks]
-    return torch.cat([top.indices for top in tops]), torch.cat([top.values for top in tops]).float()
+    values, ids = zip(*(largest(target.logits(chunk), count) for chunk in chunks), strict=True)
+    return torch.cat(ids), torch.cat(values).float()
 
 
 @torch.no_grad()
