@@ -3,7 +3,7 @@
 Requests are submitted at any time, each with its own sampling, and wait for a row of the batch.
 A call of `step` does one of two things:
 
-- If a request waits and a row is free, it prefills that request, which gives its first token.
+- If requests wait and rows are free, it prefills some of them, which gives their first tokens.
 - Otherwise it decodes. The planner turns each row's guesses into a tree, and the model runner
   verifies all trees in one pass of the target. Each row gains its accepted guesses and one more
   token, and gets the draft's guesses for the next step.
@@ -18,10 +18,11 @@ from collections.abc import Iterable, Iterator
 from blockdraft.errors import InputError
 from blockdraft.inference.lookup import NgramLookup
 from blockdraft.inference.planner import ChainPlanner, Planner
+from blockdraft.inference.prefill import take_group
 from blockdraft.inference.proposer import Proposer
 from blockdraft.inference.runner import ModelRunner, StepResult
 from blockdraft.inference.sequence import Request, Sequence
-from blockdraft.target.adapter import PREFILL_CHUNK, Target
+from blockdraft.target.adapter import Target
 
 SPECULATIVE_BATCH = 8  # with a block in each row, a few rows already fill a pass
 
@@ -79,10 +80,12 @@ class Engine:
         """Run one prefill or one decoding step. Returns the sequences that grew."""
         if not self.has_work:
             return []
+        self._close_gaps()
         if not self.cache_fits_all:
             self._reserve()
-        free_rows = self._rows_to_fill()
-        grown = self._prefill(free_rows) if free_rows else self._decode()
+        free_rows = self.row_limit - len(self.rows)
+        can_admit = self.waiting and self.cache_fits_all and free_rows > 0
+        grown = self._prefill(free_rows) if can_admit else self._decode()
         self._release_if_idle()
         return grown
 
@@ -101,7 +104,6 @@ class Engine:
     def _reserve(self) -> None:
         """Size the KV cache for all sequences. If the running ones would no longer fit beside a
         long newcomer, it waits until enough of them have finished."""
-        self._close_gaps()
         sequences = [*self.rows, *self.waiting]
         # A tree's nodes take slots in the cache, also where they reach past the answer's end.
         block = 1 + self.proposer.guesses if self.proposer else 1
@@ -114,26 +116,16 @@ class Engine:
             self.row_limit = rows
             self.cache_fits_all = True
 
-    def _rows_to_fill(self) -> range:
-        """Consecutive free rows, if a request is ready for one."""
-        if not (self.waiting and self.cache_fits_all):
-            return range(0)
-        for row, sequence in enumerate(self.rows):
-            if sequence.finished:
-                return range(row, row + 1)
-        return range(len(self.rows), self.row_limit)
+    def _prefill(self, free_rows: int) -> list[Sequence]:
+        first_row = len(self.rows)
+        prefills = take_group(self.waiting, self.rows, free_rows, self.target)
+        for row, prefill in enumerate(prefills, first_row):
+            if prefill.source is not None:
+                self.runner.move(self.rows.index(prefill.source), row, prefill.cached)
 
-    def _prefill(self, free_rows: range) -> list[Sequence]:
-        """The next request, with following prompts of equal length that fit the same chunk."""
-        group = [self.waiting.popleft()]
-        length = len(group[0].request.prompt)
-        most = min(len(free_rows), PREFILL_CHUNK[self.target.device.type] // length)
-        while self.waiting and len(group) < most and len(self.waiting[0].request.prompt) == length:
-            group.append(self.waiting.popleft())
-
-        first_row = free_rows.start
-        self.rows[first_row : first_row + len(group)] = group
-        results = self.runner.prefill(group, first_row, self._wants_proposals(group))
+        group = [prefill.sequence for prefill in prefills]
+        self.rows += group
+        results = self.runner.prefill(prefills, first_row, self._wants_proposals(group))
         for sequence, result in zip(group, results, strict=True):
             if self.planner.uses_lookup:
                 sequence.lookup = NgramLookup(sequence.request.prompt)
@@ -141,7 +133,6 @@ class Engine:
         return group
 
     def _decode(self) -> list[Sequence]:
-        self._close_gaps()
         batch = list(self.rows)
         # A recurrent layer can follow only one path.
         trees, width = self.planner.plan(batch, may_branch=not self.target.shape.is_recurrent)

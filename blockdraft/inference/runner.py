@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from blockdraft.inference.graphs import Graphs
+from blockdraft.inference.prefill import Prefill
 from blockdraft.inference.proposer import Lattice, Proposal, Proposer
 from blockdraft.inference.sampling import gumbel, noise_keys, penalized
 from blockdraft.inference.sequence import Sequence
@@ -76,6 +77,11 @@ def round_up(value: int, multiple: int) -> int:
     return math.ceil(value / multiple) * multiple
 
 
+def padded(rows: list[list[int]], width: int) -> Tensor:
+    """Each row repeats its last token, which adds no new one to those that it has seen."""
+    return torch.tensor([row + row[-1:] * (width - len(row)) for row in rows])
+
+
 class ModelRunner:
     def __init__(
         self, target: Target, proposer: Proposer | None = None, trace_taps: tuple[int, ...] = ()
@@ -92,34 +98,56 @@ class ModelRunner:
         self.seen: Tensor  # [rows, vocabulary]: the tokens so far, for the repetition penalty
         self.release()
 
-    def prefill(self, sequences: list[Sequence], first_row: int, propose: bool) -> list[StepResult]:
-        """Prompts of one length, into consecutive rows."""
+    def prefill(self, prefills: list[Prefill], first_row: int, propose: bool) -> list[StepResult]:
+        """Into consecutive rows, which hold the cached parts of their prompts already."""
+        sequences = [each.sequence for each in prefills]
         prompts = [each.request.prompt for each in sequences]
         groups = self._groups(sequences)
         with self.no_grad():
-            ids = torch.tensor(prompts, device=self.device)
-            recorded = []
-            for span, hidden, features in self.target.prefill(
-                ids, first_row, self.cache, self.taps
-            ):
-                last_hidden = hidden[:, -1:]
-                if self.proposer:
-                    self.proposer.observe(features, span, self.draft_cache)
-                if self.records_traces:
-                    recorded.append(features.bfloat16())
-            logits = self.target.logits(last_hidden)
-            trace = Trace.of(torch.cat(recorded, dim=1), logits) if recorded else None
+            logits, features = self._run_prompts(prefills, first_row)
 
             # From here on it is a decoding step, whose trees are the prompts' last tokens alone.
             rows = RowInputs(*self._on_device(RowInputs.of(sequences)))
             nodes = Nodes(*self._on_device(as_nodes([Tree(each[-1:]) for each in prompts], 1)))
             span = Span.at(first_row, [each.anchor_position for each in sequences], 1, self.device)
+            ids = padded(prompts, max(map(len, prompts))).to(self.device)
             self.seen[span.rows].zero_().scatter_(1, ids, True)
             verdict = self._verify(logits, nodes, rows, span, groups)
             proposal, noise = (
                 self._propose(verdict, rows, span, groups) if propose else (None, None)
             )
-            return self._read(StepOutputs(verdict, proposal, noise, trace), sequences)
+            results = self._read(StepOutputs(verdict, proposal, noise, None), sequences)
+            for row, own in enumerate(features):
+                results[row] = results[row]._replace(trace=Trace.of(own, logits[row]))
+            return results
+
+    def _run_prompts(self, prefills: list[Prefill], first_row: int) -> tuple[Tensor, list[Tensor]]:
+        """The logits after each prompt, [batch, 1, vocabulary], and for traces its features."""
+        prompts = [each.sequence.request.prompt for each in prefills]
+        width = max(each.uncached for each in prefills)
+        # A narrower row computes some cached tokens again, and is padded only if it is too short.
+        starts = [max(0, len(prompt) - width) for prompt in prompts]
+        parts = [prompt[start:] for prompt, start in zip(prompts, starts, strict=True)]
+        ids = padded(parts, width).to(self.device)
+
+        recorded = []
+        passes = self.target.prefill(ids, first_row, self.cache, self.taps, starts)
+        for span, hidden, features in passes:
+            last_chunk = hidden
+            if self.proposer:
+                self.proposer.observe(features, span, self.draft_cache)
+            if self.records_traces:
+                recorded.append(features.bfloat16())
+        # Only a prompt that goes alone has several chunks, so all end in the last one.
+        from_end = [len(part) - width - 1 for part in parts]
+        logits = self.target.logits(last_chunk[list(range(len(parts))), from_end][:, None])
+
+        whole = []
+        for row, computed in enumerate(torch.cat(recorded, dim=1) if recorded else ()):
+            source = prefills[row].source
+            copied = [source.traces[0].features[: starts[row]]] if source else []
+            whole.append(torch.cat([*copied, computed[: len(parts[row])]]))
+        return logits, whole
 
     def decode(
         self, sequences: list[Sequence], trees: list[Tree], width: int, propose: bool
@@ -278,7 +306,7 @@ class ModelRunner:
             self.seen = seen
 
     def move(self, source: int, destination: int, length: int) -> None:
-        """Give a sequence another row."""
+        """Copy the first tokens of a row to another."""
         with self.no_grad():
             self.cache.move(source, destination, length)
             self.draft_cache.move(source, destination, length)

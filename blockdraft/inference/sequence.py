@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from blockdraft.config import Sampling
 from blockdraft.inference.lookup import NgramLookup
 from blockdraft.inference.proposer import Lattice
@@ -24,6 +26,10 @@ class Request:
     @property
     def seed(self) -> int:
         return self.sampling.seed or 0
+
+    @cached_property
+    def prompt_array(self) -> np.ndarray:
+        return np.array(self.prompt)
 
     @cached_property
     def rule(self) -> Rule:

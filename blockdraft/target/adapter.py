@@ -112,14 +112,24 @@ class Target:
         return self._run(ids, span, cache, taps)
 
     def prefill(
-        self, ids: Tensor, row: int, cache: KVCache | None, taps: tuple[int, ...]
+        self,
+        ids: Tensor,
+        row: int,
+        cache: KVCache | None,
+        taps: tuple[int, ...],
+        starts: list[int] | None = None,
     ) -> Iterator[tuple[Span, Tensor, Tensor]]:
-        """Run from position 0 in chunks, so that memory grows only linearly with the length."""
+        """Run in chunks, so that memory grows only linearly with the length.
+
+        Each row begins at position 0, or at its start if the cache holds what lies before that.
+        """
+        starts = starts or [0] * len(ids)
         size = PREFILL_CHUNK[self.device.type]
         if cache is None and ids.shape[1] > size:
             cache = KVCache(*ids.shape)
         for index, chunk in enumerate(ids.split(size, dim=1)):
-            span = Span.at(row, [index * size] * len(ids), chunk.shape[1], self.device)
+            chunk_starts = [start + index * size for start in starts]
+            span = Span.at(row, chunk_starts, chunk.shape[1], self.device)
             hidden, features = self(chunk, span, cache, taps)
             if cache is not None:
                 cache.keep(span)

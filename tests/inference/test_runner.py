@@ -12,6 +12,7 @@ from blockdraft.config import Sampling
 from blockdraft.inference.engine import Engine
 from blockdraft.inference.graphs import Graphs
 from blockdraft.inference.planner import FixedTreePlanner
+from blockdraft.inference.prefill import Prefill
 from blockdraft.inference.proposer import DraftProposer
 from blockdraft.inference.runner import ModelRunner
 from blockdraft.inference.sequence import Request, Sequence
@@ -54,13 +55,13 @@ def test_the_caches_after_any_trees_equal_those_of_a_fresh_prefill(family, trees
     fresh.reserve(1, 64)
     used.may_sync = may_sync
     ids = [0, 2, 1]
-    (result,) = used.prefill([at_end_of(ids, SAMPLED)], 0, True)
+    (result,) = used.prefill([Prefill(at_end_of(ids, SAMPLED))], 0, True)
     for edges in trees:
         ids += result.tokens
         tree = Tree([ids[-1], *(token for _, token in edges)], [0, *(node for node, _ in edges)])
         (result,) = used.decode([at_end_of(ids, SAMPLED)], [tree], len(edges) + 2, True)
     ids += result.tokens[:-1]
-    (expected,) = fresh.prefill([at_end_of(ids, SAMPLED)], 0, True)
+    (expected,) = fresh.prefill([Prefill(at_end_of(ids, SAMPLED))], 0, True)
     assert result.tokens[-1:] == expected.tokens
     scores = result.lattice.noisy_scores, expected.lattice.noisy_scores
     torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
@@ -78,7 +79,7 @@ def test_a_recurrent_state_is_that_of_the_last_accepted_token_after_every_round(
     runner.reserve(1, 64)
     seen = []
     target.lm_head.register_forward_hook(lambda *call: seen.append(call[-1][0]))
-    (result,) = runner.prefill([at_end_of(ids, Sampling())], 0, False)
+    (result,) = runner.prefill([Prefill(at_end_of(ids, Sampling()))], 0, False)
     for right, wrong in ((3, 2), (0, 5), (5, 0), (0, 0), (1, 1)):
         ids += result.tokens
         anchor = len(ids) - 1
