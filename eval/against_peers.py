@@ -16,7 +16,7 @@ from peers import Answer, Generate, peers
 
 from blockdraft.config import Sampling
 from blockdraft.console import progress
-from blockdraft.eval.acceptance import loops
+from blockdraft.data.loops import loops
 from blockdraft.eval.benchmarking import machine
 from blockdraft.eval.evaluation import seeded_requests
 from blockdraft.eval.prompts import prompt_ids

@@ -17,10 +17,10 @@ from blockdraft.budget import Goal
 from blockdraft.config import DraftSettings, FeatureSettings, Precision, QuantSettings, Storage
 from blockdraft.data.domains import Domain, Mixture
 from blockdraft.data.features import Features
+from blockdraft.data.loops import loops
 from blockdraft.data.shards import Sample, Samples
 from blockdraft.draft.config import DraftConfig, derive_config, spare_token
 from blockdraft.draft.network import Draft
-from blockdraft.eval.acceptance import loops
 from blockdraft.eval.benchmarking import all_answers, replayed_length
 from blockdraft.files import read_json, write_json
 from blockdraft.formats.dflash import save_draft

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from blockdraft.config import Sampling
+from blockdraft.data.loops import LoopStop
 from blockdraft.data.shards import Sample
 from blockdraft.files import digest
 from blockdraft.inference.sequence import Request
@@ -70,7 +71,8 @@ class Encoder:
         """Its seed follows from the prompt, so an answer is the same on any rank, in any batch."""
         prompt = sample.prompt
         seed = int(digest(self.sampling.seed or 0, prompt)[:15], 16)
-        return Request(prompt, self.answer_limit(sample), replace(self.sampling, seed=seed))
+        sampling = replace(self.sampling, seed=seed)
+        return Request(prompt, self.answer_limit(sample), sampling, LoopStop())
 
     def answered(self, sample: Sample, tokens: list[int]) -> Sample:
         ids = torch.tensor(sample.prompt + tokens)

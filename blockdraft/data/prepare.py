@@ -183,7 +183,8 @@ def summary(manifest: Manifest) -> str:
     counts = manifest.counts
     return (
         f"Prepared {counts['prompts']:,} answers with {counts['training_tokens']:,} tokens to "
-        f"train on: {counts['held_out']:,} held out, {counts['cut_short']:,} cut short by a limit"
+        f"train on: {counts['held_out']:,} held out, "
+        f"{counts['cut_short']:,} cut short by a limit or a loop"
         + "".join(f"; {count:,} skipped as {why}" for why, count in manifest.skipped.items())
         + "."
     )

@@ -39,7 +39,7 @@ class Sample:
     ids: Tensor
     start: int  # of the answer; the loss mask is true from here on
     held_out: bool = False
-    cut: bool = False  # the answer hit a limit, and has no end token
+    cut: bool = False  # the answer hit a limit or looped, and has no end token
 
     @property
     def prompt(self) -> list[int]:

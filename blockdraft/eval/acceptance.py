@@ -8,16 +8,8 @@ from scipy.special import stdtrit
 from blockdraft.eval.results import Acceptance, ContextRange, Interval
 from blockdraft.inference.sequence import Sequence
 
-LOOP_WINDOW = 8
-LOOP_DISTINCT = 0.8
 SHORTEST_CONTEXT = 64
 CONFIDENCE = 0.95
-
-
-def loops(tokens: list[int]) -> bool:
-    """Whether an answer repeats itself, which flatters any draft."""
-    windows = [tuple(tokens[i : i + LOOP_WINDOW]) for i in range(len(tokens) - LOOP_WINDOW + 1)]
-    return len(set(windows)) < LOOP_DISTINCT * len(windows)
 
 
 def ratio(part: float, whole: float) -> float | None:

@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from blockdraft.data.batches import Anchored, collate
 from blockdraft.data.domains import Domain
 from blockdraft.data.features import Features
+from blockdraft.data.loops import loops
 from blockdraft.data.shards import Sample
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
-from blockdraft.eval.acceptance import loops
 from blockdraft.eval.replay import replay_answer
 from blockdraft.target.adapter import Target
 from blockdraft.target.loading import default_device, pick_dtype

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.console import progress
-from blockdraft.eval.acceptance import acceptance, interval, loops, ratio
+from blockdraft.data.loops import loops
+from blockdraft.eval.acceptance import acceptance, interval, ratio
 from blockdraft.eval.lossless import first_difference
 from blockdraft.eval.results import Batched, DomainResults, Figures
 from blockdraft.inference.engine import SPECULATIVE_BATCH, Engine

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from blockdraft.budget import Budget
-from blockdraft.eval.acceptance import acceptance, interval, loops
+from blockdraft.data.loops import loops
+from blockdraft.eval.acceptance import acceptance, interval
 from blockdraft.eval.lossless import first_difference
 from blockdraft.eval.measure import measure
 from blockdraft.inference.engine import Engine
