@@ -1,13 +1,13 @@
 """Attention for blocks: rotary positions, which keys a block may see, and the kernel."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import hardshrink, scaled_dot_product_attention
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
@@ -19,6 +19,7 @@ Angles = tuple[Tensor, Tensor]  # cosines and sines, each [batch, 1, length, dim
 # Below these sizes, there are too few tiles to skip for compiling a kernel to pay.
 SPARSE_QUERIES = 512
 SPARSE_KEYS = 8192
+NEGLIGIBLE_GRADIENT = 1e-20
 
 
 class Rotary(nn.Module):
@@ -97,6 +98,10 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
     groups = queries.shape[1] // keys.shape[1]
     keys = keys.repeat_interleave(groups, dim=1)
     values = values.repeat_interleave(groups, dim=1)
+    for inputs in (queries, keys, values):
+        if inputs.is_cpu and inputs.requires_grad:
+            # Sharp attention leaves denormal gradients, which slow a CPU's matmul many times over.
+            inputs.register_hook(partial(hardshrink, lambd=NEGLIGIBLE_GRADIENT))
     if isinstance(mask, Tensor):
         return scaled_dot_product_attention(queries, keys, values, mask)
     kernel = flex_kernel(queries.is_cuda)
