@@ -17,6 +17,7 @@ constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;   // as many as the registers ho
 constexpr int BLOCK_ROWS = 120;                   // a block of the inputs stays in the L2 cache
 constexpr int BLOCK_DEPTH = 768;
 constexpr int BLOCK_STRIDE = BLOCK_DEPTH + 16;    // so that rows fall into different cache sets
+constexpr int MANY_TILES = 5;                     // from here on, a panel is converted only once
 
 struct Matrix {
   const void* weights;  // for each block of the depth: [panels, depth, PANEL]
@@ -59,6 +60,18 @@ void multiply_tile(int rows, const float* inputs, const Weight* panel, int depth
   }
 }
 
+inline void write_sums(const float* sums, const float* bias, int columns, bool adds, float* output) {
+  int column = 0;
+  for (; column + LANES <= columns; column += LANES) {
+    const Vector sum = load(sums + column) + (bias ? load(bias + column) : Vector{});
+    store(output + column, adds ? load(output + column) + sum : sum);
+  }
+  for (; column < columns; ++column) {
+    const float sum = sums[column] + (bias ? bias[column] : 0);
+    output[column] = adds ? output[column] + sum : sum;
+  }
+}
+
 // This thread's panels, for one block of rows and of the depth.
 template <typename Weight>
 void multiply_block(const Matrix& matrix, const float* block, int rows, int64_t first_input,
@@ -69,24 +82,32 @@ void multiply_block(const Matrix& matrix, const float* block, int rows, int64_t 
   const Weight* weights = static_cast<const Weight*>(matrix.weights) + first_input * panels * PANEL;
   const int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
   const int pace = (PANEL * sizeof(Weight) + tiles - 1) / tiles;
+  thread_local Scratch scratch;
+  const bool converts_once = matrix.is_half && tiles >= MANY_TILES;
+  float* converted = converts_once ? scratch.floats(BLOCK_DEPTH * PANEL) : nullptr;
 
   for (int64_t index = first_panel; index < end_panel; ++index) {
     const Weight* panel = weights + index * depth * PANEL;
     const char* next_panel = reinterpret_cast<const char*>(panel + depth * PANEL);
     const int columns = std::min<int64_t>(PANEL, matrix.outputs - index * PANEL);
     const float* bias = matrix.bias && first_input == 0 ? matrix.bias + index * PANEL : nullptr;
+    if (converted) {
+      for (int i = 0; i < depth * PANEL; i += LANES) store(converted + i, load(panel + i));
+    }
     for (int tile = 0; tile < tiles; ++tile) {
       const int first_row = rows * tile / tiles;
       const int count = rows * (tile + 1) / tiles - first_row;
       alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
-      multiply_tile(count, block + first_row * BLOCK_STRIDE, panel, depth, sums,
-                    next_panel + tile * depth * pace, pace);
+      const float* inputs = block + first_row * BLOCK_STRIDE;
+      const char* ahead = next_panel + tile * depth * pace;
+      if (converted) {
+        multiply_tile(count, inputs, converted, depth, sums, ahead, pace);
+      } else {
+        multiply_tile(count, inputs, panel, depth, sums, ahead, pace);
+      }
       for (int row = 0; row < count; ++row) {
         float* output = outputs + (first_row + row) * matrix.outputs + index * PANEL;
-        for (int column = 0; column < columns; ++column) {
-          const float sum = sums[row * PANEL + column] + (bias ? bias[column] : 0);
-          output[column] = adds ? output[column] + sum : sum;
-        }
+        write_sums(sums + row * PANEL, bias, columns, adds, output);
       }
     }
   }
