@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from blockdraft.errors import InputError
 
 if TYPE_CHECKING:
-    from blockdraft.inference.speculator import Speculator
+    from blockdraft.speculator import Speculator
 
 __all__ = ["InputError", "Speculator"]
 
@@ -13,7 +13,7 @@ __all__ = ["InputError", "Speculator"]
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help` does not wait for torch.
     if name == "Speculator":
-        from blockdraft.inference.speculator import Speculator
+        from blockdraft.speculator import Speculator
 
         return Speculator
     raise AttributeError(f"module 'blockdraft' has no attribute {name!r}")
