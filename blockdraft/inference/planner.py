@@ -1,16 +1,15 @@
 """Planners decide what a step verifies: a chain, a tree of fixed size, or the fastest tree."""
 
 from collections.abc import Callable
-from itertools import accumulate, zip_longest
 from math import log
 from typing import Protocol
 
 from blockdraft.config import Sampling
 from blockdraft.inference.costs import MAX_WIDTH, CostTable
 from blockdraft.inference.sequence import Sequence
-from blockdraft.inference.tree import Tree, TreeBuilder
+from blockdraft.inference.tree import Growth, Tree, TreeBuilder
 
-TYPICAL_WIDTH = 16
+MIN_NODE_PROBABILITY = 0.01
 SMOOTHING = 0.05  # for each step
 PROBE_EVERY = 16  # steps between tries of a draft that does not pay
 COMPARE_EVERY = 4  # steps between comparisons of the speed with the draft and without
@@ -140,32 +139,22 @@ class AdaptivePlanner:
         """The trees and the width with the most expected tokens a second, and that speed."""
         use_draft = use_draft and any(each.lattice for each in sequences)
         seconds = self._costs(sequences).by_width(len(sequences), use_draft)
-        # A node must earn about the time that it adds to the pass.
-        cost_per_node = (seconds[TYPICAL_WIDTH] / seconds[1] - 1) / (TYPICAL_WIDTH - 1)
-        trees = [
-            self.builder.grow(
+        growths = [
+            self.builder.start(
                 Tree(sequence.tokens[-1:]),
                 sequence.lattice if use_draft else None,
                 sequence.lookup,
-                width=max(seconds),
                 max_depth=sequence.remaining_tokens - 1,
-                min_probability=max(0.01, 0.5 * cost_per_node),
+                min_probability=MIN_NODE_PROBABILITY,
                 may_branch=may_branch,
             )
             for sequence in sequences
         ]
-
-        # Nodes were added best first, so a tree's first nodes are the best tree of that width.
-        by_tree = ([estimate.probability for estimate in tree.estimates] for tree in trees)
-        expected_tokens = list(accumulate(map(sum, zip_longest(*by_tree, fillvalue=0))))
-
-        def speed(width: int) -> float:
-            return expected_tokens[min(width, len(expected_tokens)) - 1] / seconds[width]
-
-        best = max(seconds, key=speed)
+        width, speed = fastest_width(growths, seconds)
+        trees = [growth.tree for growth in growths]
         for tree in trees:
-            tree.truncate(best)
-        return trees, best, speed(best)
+            tree.truncate(width)
+        return trees, width, speed
 
     def _costs(self, sequences: list[Sequence]) -> CostTable:
         """For the costliest sampling in the batch. Each kind is measured when it first comes."""
@@ -174,6 +163,32 @@ class AdaptivePlanner:
         if work not in self.cost_tables:
             self.cost_tables[work] = self.measure_costs(sampling)
         return self.cost_tables[work]
+
+
+def fastest_width(growths: list[Growth], seconds: dict[int, float]) -> tuple[int, float]:
+    """The width with the most expected tokens a second, and that speed.
+
+    The trees grow through the rising widths of `seconds`, until no wider one can be faster.
+    """
+    best_width = 1
+    best_speed = 0.0
+    for width in seconds:
+        for growth in growths:
+            growth.widen(width)
+        tokens = sum(growth.expected_tokens for growth in growths)
+        if tokens / seconds[width] > best_speed:
+            best_width = width
+            best_speed = tokens / seconds[width]
+
+        most_per_node = sum(growth.next_probability for growth in growths)
+        can_be_faster = any(
+            tokens + most_per_node * (wider - width) > best_speed * seconds[wider]
+            for wider in seconds
+            if wider > width
+        )
+        if not can_be_faster:
+            break
+    return best_width, best_speed
 
 
 def sampling_work(sampling: Sampling) -> tuple[bool, ...]:

@@ -1,6 +1,8 @@
 """Guesses as a tree, and the likeliest tree of a given size (DDTree, arXiv 2604.12989)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -45,9 +47,7 @@ class Tree:
     tokens: list[int]
     parents: list[int] = field(default_factory=lambda: [0])
     draw: Draw | None = None  # if the first nodes are a drawn chain
-    estimates: list[NodeEstimate] = field(
-        default_factory=list
-    )  # one for each node, if it was grown
+    estimates: list[NodeEstimate] = field(default_factory=list)  # of each node, if it was grown
 
     @classmethod
     def chain(cls, anchor_token: int, lattice: Lattice, is_drawn: bool) -> "Tree":
@@ -70,12 +70,77 @@ class Tree:
         del self.estimates[width:]
 
 
+class Growth:
+    """A tree that gains its nodes best first, so its first nodes are the best tree of that width."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        estimate: Callable[[Tree, int], NodeEstimate],
+        max_depth: int,
+        min_probability: float,
+        may_branch: bool,
+    ) -> None:
+        self.tree = tree
+        self.estimate = estimate
+        self.max_depth = max_depth
+        self.min_probability = min_probability
+        self.may_branch = may_branch
+        self.given = tree.children()
+        self.frontier: list[tuple[float, int, int]] = []  # a heap of (-probability, parent, token)
+        self.expected_tokens = 0.0  # from verifying the tree as it stands
+        for node in range(len(tree.tokens)):
+            self._expand(node)
+
+    @property
+    def next_probability(self) -> float:
+        """Of the node that would come next. No later one is likelier."""
+        return -self.frontier[0][0] if self.frontier else 0.0
+
+    def widen(self, width: int) -> None:
+        tree = self.tree
+        while self.frontier and len(tree.tokens) < width:
+            _, parent, token = heappop(self.frontier)
+            tree.tokens.append(token)
+            tree.parents.append(parent)
+            self._expand(len(tree.tokens) - 1)
+
+    def _expand(self, node: int) -> None:
+        estimate = self.estimate(self.tree, node)
+        self.tree.estimates.append(estimate)
+        self.expected_tokens += estimate.probability
+        if not self.may_branch:
+            self.frontier.clear()
+        if estimate.depth >= self.max_depth:
+            return
+        for token, share in estimate.next_probabilities.items():
+            probability = estimate.probability * share
+            if probability < self.min_probability:
+                continue
+            if token != ANY_OTHER and (node, token) not in self.given:
+                heappush(self.frontier, (-probability, node, token))
+
+
 class TreeBuilder:
-    """Grows trees from the draft's candidates and the lookup's, best first."""
+    """Grows trees from the draft's candidates and the lookup's."""
 
     def __init__(self) -> None:
         self.with_draft = AcceptanceModel.with_draft()
         self.without_draft = AcceptanceModel.without_draft()  # also past the end of the block
+
+    def start(
+        self,
+        tree: Tree,
+        lattice: Lattice | None,
+        lookup: NgramLookup | None,
+        *,
+        max_depth: int,
+        min_probability: float = 0.0,
+        may_branch: bool = True,
+    ) -> Growth:
+        """From an anchor or a chain."""
+        estimate = partial(self._estimate, lattice, lookup)
+        return Growth(tree, estimate, max_depth, min_probability, may_branch)
 
     def grow(
         self,
@@ -85,33 +150,10 @@ class TreeBuilder:
         *,
         width: int,
         max_depth: int,
-        min_probability: float = 0.0,
         may_branch: bool = True,
     ) -> Tree:
         """Add the likeliest nodes to an anchor or a chain, until it has `width` of them."""
-        given = tree.children()
-        frontier: list[tuple[float, int, int]] = []  # a heap of (-probability, parent, token)
-
-        def expand(node: int) -> None:
-            estimate = self._estimate(tree, node, lattice, lookup)
-            tree.estimates.append(estimate)
-            if not may_branch:
-                frontier.clear()
-            if estimate.depth >= max_depth:
-                return
-            for token, share in estimate.next_probabilities.items():
-                probability = estimate.probability * share
-                is_new = token != ANY_OTHER and (node, token) not in given
-                if is_new and probability >= min_probability:
-                    heappush(frontier, (-probability, node, token))
-
-        for node in range(len(tree.tokens)):
-            expand(node)
-        while frontier and len(tree.tokens) < width:
-            _, parent, token = heappop(frontier)
-            tree.tokens.append(token)
-            tree.parents.append(parent)
-            expand(len(tree.tokens) - 1)
+        self.start(tree, lattice, lookup, max_depth=max_depth, may_branch=may_branch).widen(width)
         return tree
 
     def learn(self, tree: Tree, emitted: list[int]) -> None:
@@ -124,7 +166,7 @@ class TreeBuilder:
             node = children.get((node, token), 0)
 
     def _estimate(
-        self, tree: Tree, node: int, lattice: Lattice | None, lookup: NgramLookup | None
+        self, lattice: Lattice | None, lookup: NgramLookup | None, tree: Tree, node: int
     ) -> NodeEstimate:
         if node == 0:
             probability = 1.0

@@ -9,7 +9,7 @@ from blockdraft.config import Sampling
 from blockdraft.inference.acceptance_model import AcceptanceModel, gather_evidence
 from blockdraft.inference.costs import CostTable
 from blockdraft.inference.lookup import NgramLookup
-from blockdraft.inference.planner import AdaptivePlanner
+from blockdraft.inference.planner import AdaptivePlanner, fastest_width
 from blockdraft.inference.proposer import Lattice
 from blockdraft.inference.sequence import Request, Sequence
 from blockdraft.inference.tree import Tree, TreeBuilder
@@ -107,3 +107,29 @@ def test_the_width_grows_with_confidence_and_shrinks_with_cost_and_batch():
     assert width(0.001, 0) > width(0.05, 0) > width(0.05, 5) > width(0.05, 20) == 1
     assert width(0.05, 0, rows=1) > width(0.05, 0, rows=16)
     assert width(1.0, 0) == 1
+
+
+@given(
+    seeds=st.lists(st.integers(0, 999), min_size=1, max_size=3),
+    steps=st.lists(st.sampled_from([0, 0.01, 0.1, 0.5]), min_size=12, max_size=12),
+)
+def test_growth_that_stops_early_finds_the_fastest_width_under_any_costs(seeds, steps):
+    seconds = dict(zip(range(1, 37, 3), 1 + np.cumsum(steps), strict=True))
+
+    def speed(width):
+        lattices = [lattice_of(seed, 3) for seed in seeds]
+        trees = [trusting().grow(Tree([0]), x, None, width=width, max_depth=3) for x in lattices]
+        return sum(node.probability for tree in trees for node in tree.estimates) / seconds[width]
+
+    growths = [
+        trusting().start(Tree([0]), lattice_of(seed, 3), None, max_depth=3) for seed in seeds
+    ]
+    width, found = fastest_width(growths, seconds)
+    assert found == pytest.approx(speed(width))
+    assert found == pytest.approx(max(map(speed, seconds)))
+
+
+def test_a_tree_grows_no_further_than_can_pay():
+    growth = trusting().start(Tree([0]), lattice_of(0, 3), None, max_depth=3)
+    width, _ = fastest_width([growth], {1: 1.0, 4: 1.0, 8: 1.0, 16: 2.0, 32: 4.0})
+    assert width == len(growth.tree.tokens) == 8
