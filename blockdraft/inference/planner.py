@@ -10,9 +10,9 @@ from blockdraft.inference.sequence import Sequence
 from blockdraft.inference.tree import Growth, Tree, TreeBuilder
 
 MIN_NODE_PROBABILITY = 0.01
-SMOOTHING = 0.05  # for each step
+SMOOTHING = 0.2  # for each comparison
 PROBE_EVERY = 16  # steps between tries of a draft that does not pay
-COMPARE_EVERY = 4  # steps between comparisons of the speed with the draft and without
+COMPARE_EVERY = 8  # steps between comparisons of the speed with the draft and without
 
 
 class Planner(Protocol):
@@ -131,7 +131,7 @@ class AdaptivePlanner:
         if is_due and all(each.lattice for each in sequences):
             _, _, speed_without = self._fastest(sequences, may_branch, use_draft=False)
             gain = log(speed / speed_without)
-            self.draft_gain += COMPARE_EVERY * SMOOTHING * (gain - self.draft_gain)
+            self.draft_gain += SMOOTHING * (gain - self.draft_gain)
 
     def _fastest(
         self, sequences: list[Sequence], may_branch: bool, use_draft: bool
