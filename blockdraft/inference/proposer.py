@@ -162,6 +162,8 @@ class Lattice:
 
 def finite(scores: np.ndarray) -> np.ndarray:
     """A draft that overflows must cost only speed."""
+    if np.isfinite(scores).all():  # several times faster than replacing nothing
+        return scores.astype(np.float64)
     return np.nan_to_num(scores.astype(np.float64), nan=0, posinf=1e4, neginf=-1e4)
 
 
