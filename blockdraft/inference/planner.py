@@ -5,6 +5,7 @@ from math import log
 from typing import Protocol
 
 from blockdraft.config import Sampling
+from blockdraft.inference.corpus import Corpus
 from blockdraft.inference.costs import MAX_WIDTH, CostTable
 from blockdraft.inference.sequence import Sequence
 from blockdraft.inference.tree import Growth, Tree, TreeBuilder
@@ -62,10 +63,10 @@ class FixedTreePlanner:
     max_width = MAX_WIDTH
     wants_proposals = True
 
-    def __init__(self, nodes: int, uses_lookup: bool = True) -> None:
+    def __init__(self, nodes: int, uses_lookup: bool = True, corpus: Corpus | None = None) -> None:
         self.nodes = nodes
         self.uses_lookup = uses_lookup
-        self.builder = TreeBuilder()
+        self.builder = TreeBuilder(corpus)
 
     def plan(self, sequences: list[Sequence], may_branch: bool) -> tuple[list[Tree], int]:
         trees = []
@@ -96,11 +97,14 @@ class AdaptivePlanner:
     max_width = MAX_WIDTH
 
     def __init__(
-        self, measure_costs: Callable[[Sampling], CostTable], uses_lookup: bool = True
+        self,
+        measure_costs: Callable[[Sampling], CostTable],
+        uses_lookup: bool = True,
+        corpus: Corpus | None = None,
     ) -> None:
         self.measure_costs = measure_costs
         self.uses_lookup = uses_lookup
-        self.builder = TreeBuilder()
+        self.builder = TreeBuilder(corpus)
         self.cost_tables: dict[tuple[bool, ...], CostTable] = {}
         self.draft_gain = 0.05  # the log of the speed with the draft over that without, smoothed
         self.steps = 0
@@ -112,8 +116,10 @@ class AdaptivePlanner:
     def plan(self, sequences: list[Sequence], may_branch: bool) -> tuple[list[Tree], int]:
         self.steps += 1
         # Under rejection sampling the tokens depend on the tree, which must then not depend on the
-        # clock or on other requests. Such a sequence gets the draft's chain.
-        trees = {each: chain_of(each) for each in sequences if each.rule.draws_chain}
+        # clock or on other requests. Such a sequence gets the draft's chain. With no draft nothing
+        # is drawn, so every token is the target's own choice, whatever the tree.
+        drawn = [each for each in sequences if each.rule.draws_chain and each.lattice]
+        trees = {each: chain_of(each) for each in drawn}
         width = 1
         if free := [each for each in sequences if each not in trees]:
             grown, width, speed = self._fastest(free, may_branch, use_draft=True)

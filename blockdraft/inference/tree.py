@@ -1,6 +1,6 @@
 """Guesses as a tree, and the likeliest tree of a given size (DDTree, arXiv 2604.12989)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from heapq import heappop, heappush
@@ -14,7 +14,9 @@ from blockdraft.inference.acceptance_model import (
     AcceptanceModel,
     Evidence,
     gather_evidence,
+    gather_evidence_with_corpus,
 )
+from blockdraft.inference.corpus import EMPTY, Corpus
 from blockdraft.inference.lookup import Matches, NgramLookup
 from blockdraft.inference.proposer import Lattice
 from blockdraft.inference.verification import PADDING, Nodes
@@ -33,7 +35,8 @@ class NodeEstimate(NamedTuple):
     probability: float  # that it is accepted
     depth: int
     candidate_index: int
-    matches: Matches
+    matches: Matches  # in the sequence
+    ngram: int  # its longest match in the corpus
     # About the token after it:
     model: AcceptanceModel
     evidence: Evidence
@@ -64,6 +67,14 @@ class Tree:
         """Each node but the anchor, by its parent and its token."""
         return {(self.parents[n], self.tokens[n]): n for n in range(1, len(self.tokens))}
 
+    def along(self, emitted: list[int]) -> Iterator[tuple[NodeEstimate, int]]:
+        """Each node of the accepted path, with the token that the target chose after it."""
+        children = self.children()
+        node = 0
+        for token in emitted:
+            yield self.estimates[node], token
+            node = children.get((node, token), 0)
+
     def truncate(self, width: int) -> None:
         del self.tokens[width:]
         del self.parents[width:]
@@ -71,7 +82,7 @@ class Tree:
 
 
 class Growth:
-    """A tree that gains its nodes best first, so its first nodes are the best tree of that width."""
+    """A tree that grows best first, so that its first nodes are the best tree of that width."""
 
     def __init__(
         self,
@@ -122,11 +133,17 @@ class Growth:
 
 
 class TreeBuilder:
-    """Grows trees from the draft's candidates and the lookup's."""
+    """Grows trees from the draft's candidates and the lookup's, which may have a corpus."""
 
-    def __init__(self) -> None:
-        self.with_draft = AcceptanceModel.with_draft()
-        self.without_draft = AcceptanceModel.without_draft()  # also past the end of the block
+    def __init__(self, corpus: Corpus | None = None) -> None:
+        self.corpus = corpus
+        # The model without a draft also serves past the end of the block.
+        if corpus is None:
+            self.with_draft = AcceptanceModel.with_draft()
+            self.without_draft = AcceptanceModel.without_draft()
+        else:
+            self.with_draft = AcceptanceModel.with_draft_and_corpus()
+            self.without_draft = AcceptanceModel.with_corpus_alone()
 
     def start(
         self,
@@ -158,21 +175,19 @@ class TreeBuilder:
 
     def learn(self, tree: Tree, emitted: list[int]) -> None:
         """Tell the acceptance models what the target chose along the accepted path."""
-        children = tree.children()
-        node = 0
-        for token in emitted:
-            estimate = tree.estimates[node]
+        for estimate, token in tree.along(emitted):
             estimate.model.learn(estimate.evidence, token)
-            node = children.get((node, token), 0)
 
     def _estimate(
         self, lattice: Lattice | None, lookup: NgramLookup | None, tree: Tree, node: int
     ) -> NodeEstimate:
+        corpus = self.corpus
         if node == 0:
             probability = 1.0
             depth = 0
             index = 0
             matches = lookup.matches if lookup else {}
+            ngram = corpus.ending(lookup.tokens) if corpus and lookup else EMPTY
         else:
             parent = tree.estimates[tree.parents[node]]
             token = tree.tokens[node]
@@ -180,15 +195,22 @@ class TreeBuilder:
             depth = parent.depth + 1
             index = lattice.index(parent.depth, token) if lattice else 0
             matches = lookup.after(parent.matches, token) if lookup else {}
+            ngram = corpus.after(parent.ngram, token) if corpus else EMPTY
 
         drafted = None
         if lattice is not None and depth < lattice.guesses:
             drafted = lattice.likely_tokens(depth, index)
         looked_up = lookup.continuations(matches) if lookup else {}
-        evidence = gather_evidence(drafted, looked_up, is_root=node == 0)
+        is_root = node == 0
+        if corpus is None:
+            evidence = gather_evidence(drafted, looked_up, is_root)
+        else:
+            successors = corpus.successors(ngram)
+            seen = lookup.positions if lookup else {}
+            evidence = gather_evidence_with_corpus(drafted, looked_up, successors, seen, is_root)
         model = self.without_draft if drafted is None else self.with_draft
-        next_probabilities = model.probabilities(evidence)
-        return NodeEstimate(probability, depth, index, matches, model, evidence, next_probabilities)
+        shares = model.probabilities(evidence)
+        return NodeEstimate(probability, depth, index, matches, ngram, model, evidence, shares)
 
 
 def as_nodes(trees: list[Tree], width: int) -> Nodes:

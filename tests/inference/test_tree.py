@@ -27,7 +27,7 @@ def lattice_of(seed, sureness=1.0, others=-99.0, noise=0.0, sampling=SAMPLED):
 def trusting():
     """It takes the draft's probabilities as they are."""
     builder = TreeBuilder()
-    builder.with_draft = AcceptanceModel(1.0, 0, [-99, -99, *[0.0] * 7])
+    builder.with_draft = AcceptanceModel([1.0, 0.0], [-99, -99, *[0.0] * 7])
     return builder
 
 
