@@ -266,6 +266,11 @@ class Speculation(Settings):
         least=1,
         most=64,
     )
+    corpus: str | None = setting(
+        None,
+        "a run folder, in whose training answers n-grams are looked up too",
+        unset="none, so n-gram lookup searches only the prompt and the answer so far",
+    )
     generic: bool = setting(
         False, "run transformers' own layers, without fused projections or CUDA graphs"
     )

@@ -21,6 +21,7 @@ from blockdraft.inference.engine import SPECULATIVE_BATCH, Engine
 from blockdraft.inference.models import Models
 from blockdraft.inference.sequence import Request
 from blockdraft.inference.text import Stops
+from blockdraft.run.corpus import read_corpus
 from blockdraft.target.chat import Message, Refused
 
 Prompt = str | list[Message] | list[int]
@@ -48,16 +49,27 @@ class Speculator:
         draft: str | PathLike[str] | None,
         target: str | PathLike[str] | None = None,
         *,
+        corpus: str | PathLike[str] | None = None,
         precision: Precision = "auto",
         chat_template: str | None = None,
         template_kwargs: dict[str, Any] | None = None,
         generic: bool = False,
     ) -> "Speculator":
-        """Load a draft and its target, each a folder or a hub name. No draft decodes plainly."""
+        """Load a draft and its target, each a folder or a hub name.
+
+        `corpus` is a run folder, in whose training answers n-grams are looked up. With a corpus and
+        no draft it speculates by lookup alone, and with neither it decodes plainly.
+        """
         draft_name = None if draft is None else fspath(draft)
         target_name = None if target is None else fspath(target)
         models = Models.load(
-            draft_name, target_name, precision, chat_template, template_kwargs, generic=generic
+            draft_name,
+            target_name,
+            precision,
+            chat_template,
+            template_kwargs,
+            generic=generic,
+            corpus=None if corpus is None else read_corpus(fspath(corpus)),
         )
         return cls(models)
 

@@ -51,6 +51,7 @@ PLACEHOLDERS = {
     "data": "SOURCE",
     "out": "PATH",
     "run": "FOLDER",
+    "corpus": "FOLDER",
     "prompts": "FILE",
     "json": "FILE",
     "html": "FILE",
@@ -207,11 +208,12 @@ COMMANDS = {
     ),
     "generate": Command(
         summary="stream one answer",
-        details="Give --draft, or --target to decode without one.",
+        details="Give --draft, or --corpus to speculate by n-gram lookup alone, or --target to "
+        "decode plainly.",
         example='blockdraft generate --draft runs/default/draft "Write a binary search."',
         groups=(config.GenerateSettings, *MODEL, config.Sampling, config.Speculation),
         defaults={
-            "target": "the one that the draft names; without --draft it is required",
+            "target": "the one that --draft or --corpus names; without them it is required",
             "seed": "a new one each time",
         },
     ),

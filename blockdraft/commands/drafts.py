@@ -21,10 +21,13 @@ from blockdraft.formats.export import export_draft
 from blockdraft.inference.models import Models
 from blockdraft.inference.sequence import Request
 from blockdraft.inference.text import Stops
+from blockdraft.inference.verification import rule_for
+from blockdraft.run.corpus import read_corpus
 from blockdraft.target.chat import Refused
 
 
 def load_models(options: Options, draft: str | None, sharded: bool = False) -> Models:
+    corpus = options[Speculation].corpus
     return Models.load(
         draft,
         options[TargetSettings].target,
@@ -33,7 +36,21 @@ def load_models(options: Options, draft: str | None, sharded: bool = False) -> M
         options[PromptSettings].template_kwargs,
         sharded,
         options[Speculation].generic,
+        corpus=None if corpus is None else read_corpus(corpus),
     )
+
+
+def refuse_idle_corpus(options: Options, engine: str | None = None) -> None:
+    """A corpus adds its guesses to a tree, so refuse it where a draft would give only its chain."""
+    speculation = options[Speculation]
+    sampling = options[Sampling]
+    if speculation.corpus is None or speculation.tree_nodes is not None:
+        return
+    if engine is not None or rule_for(sampling).draws_chain:
+        cause = f"--engine {engine}" if engine else f"--verify {sampling.verify}"
+        raise InputError(
+            f"{cause} verifies only the draft's chain. Add --tree-nodes, or remove --corpus."
+        )
 
 
 def generate(options: Options, started: float) -> None:
@@ -42,6 +59,10 @@ def generate(options: Options, started: float) -> None:
     sampling = options[Sampling]
     if sampling.seed is None:
         sampling = replace(sampling, seed=secrets.randbits(63))
+    if settings.chain and options[Speculation].corpus is not None:
+        raise InputError("--chain uses no n-gram lookup. Remove it, or --corpus.")
+    if settings.draft is not None:
+        refuse_idle_corpus(options)
     models = load_models(options, settings.draft)
     engine = models.engine(sampling, options[Speculation].tree_nodes, settings.chain)
     stops = Stops(models.chat, settings.stop or [])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blockdraft import ranks
 from blockdraft.budget import Budget
-from blockdraft.commands.drafts import load_models
+from blockdraft.commands.drafts import load_models, refuse_idle_corpus
 from blockdraft.commands.served import measure_server
 from blockdraft.config import (
     CHECK_LIMIT,
@@ -78,6 +78,9 @@ def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
             "--estimate replays answers, and --prompts has none. "
             "Name their column with --answer-column, or remove --estimate."
         )
+    if settings.estimate and options[Speculation].corpus is not None:
+        raise InputError("--estimate replays only the draft's chain. Remove it, or --corpus.")
+    refuse_idle_corpus(options, settings.engine)
     config, origin = read_config(prompts.draft)
     guesses = settings.draft_tokens or config.guesses
     if guesses > config.guesses:

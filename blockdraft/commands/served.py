@@ -78,6 +78,8 @@ def check_flags(options: Options) -> None:
             raise InputError(f"A server has its own {flag}. Remove it, or --server.")
     if settings.estimate or options[ReportSettings].show_answers:
         raise InputError("--estimate and --show-answers need a local draft. Remove --server.")
+    if options[Speculation].corpus is not None:
+        raise InputError("A server cannot use --corpus. Remove it, or --server.")
     if ranks.count() > 1:
         raise InputError("--server needs one process. Start without `accelerate launch`.")
 

@@ -59,6 +59,7 @@ class Evaluation:
             **sampling_to_json(self.sampling),
             "max_new_tokens": self.max_new_tokens,
             "tree_nodes": self.tree_nodes,
+            "corpus_tokens": models.corpus.answer_tokens if models.corpus else None,
             "engine": self.serving_engine,
         }
         return eval_results(settings | self._setup(), results)

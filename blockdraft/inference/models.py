@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from blockdraft.config import LOW_PRECISIONS, Precision, Sampling
 from blockdraft.console import note
@@ -12,14 +12,16 @@ from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import Origin
 from blockdraft.formats.reading import load_draft, read_config
+from blockdraft.inference.corpus import Corpus
 from blockdraft.inference.costs import measure_costs
 from blockdraft.inference.engine import Engine
-from blockdraft.inference.planner import AdaptivePlanner, FixedTreePlanner
+from blockdraft.inference.planner import AdaptivePlanner, FixedTreePlanner, Planner
 from blockdraft.inference.proposer import DraftProposer
 from blockdraft.inference.verification import rule_for
 from blockdraft.target.adapter import Target
 from blockdraft.target.chat import Chat, Refused, read_template
-from blockdraft.target.loading import load_shape, load_target, load_tokenizer
+from blockdraft.target.identity import Identity
+from blockdraft.target.loading import load_model, load_shape, load_target, load_tokenizer, locate
 from blockdraft.target.packed import packed
 
 
@@ -47,11 +49,38 @@ def check_target_matches(draft: str, origin: Origin | None, target: Target) -> N
         raise other_target(draft, name, f"it learned the weights of {origin.target.name}")
 
 
+class RunCorpus(NamedTuple):
+    """A corpus, with the run that it was read from."""
+
+    run: str
+    origin: Origin
+    ngrams: Corpus
+
+    def check_before_loading(self, target: str, vocab_size: int) -> None:
+        """A target of the run's own name waits for `check`. Another's weights are only mapped."""
+        if self.ngrams.largest_token >= vocab_size:
+            raise self._other_target(target)
+        if locate(target, "--target") != self.origin.target.name:
+            self.check(Identity.of(target, load_model(target, "auto")))
+
+    def check(self, target: Identity) -> None:
+        """Refuse the answers of other weights than the target's, or its relatives'."""
+        if self.origin.target.differs(target) and not self.origin.target.is_related(target):
+            raise self._other_target(target.name)
+
+    def _other_target(self, target: str) -> InputError:
+        return InputError(
+            f"{self.run} was prepared with other weights ({self.origin.target.name}) than "
+            f"{target} has. Give --corpus a run of this target, or remove it."
+        )
+
+
 @dataclass
 class Models:
     target: Target
     draft: Draft | None
     chat: Chat
+    corpus: Corpus | None = None
 
     @classmethod
     def load(
@@ -63,8 +92,11 @@ class Models:
         template_kwargs: dict[str, Any] | None = None,
         sharded: bool = False,
         generic: bool = False,
+        corpus: RunCorpus | None = None,
     ) -> "Models":
         config, origin = (None, None) if draft_name is None else read_config(draft_name)
+        if draft_name is None and corpus is not None:
+            origin = corpus.origin  # a run names its target and its chat template, as a draft does
         target_name = target_name or (origin.target.name if origin else None)
         if target_name is None and draft_name:
             raise InputError(
@@ -80,6 +112,8 @@ class Models:
             check_shapes(draft_name, config, target_name, shape)
             draft = load_draft(draft_name)
         chat = chat_for(target_name, origin, chat_template, template_kwargs)
+        if corpus is not None:
+            corpus.check_before_loading(target_name, shape.vocab_size)
 
         target = load_target(target_name, precision, sharded, generic)
         if precision in LOW_PRECISIONS:
@@ -92,7 +126,10 @@ class Models:
                     "so acceptance may be lower."
                 )
             draft = for_decoding(draft, target)
-        return cls(target, draft, chat)
+        if corpus is None:
+            return cls(target, draft, chat)
+        corpus.check(target.identity)
+        return cls(target, draft, chat, corpus.ngrams)
 
     def plain_engine(self, batch_size: int = 1) -> Engine:
         return Engine(self.target, max_batch_size=batch_size)
@@ -104,7 +141,9 @@ class Models:
 
     def tree_engine(self, nodes: int | None = None, batch_size: int = 1) -> Engine:
         """With n-gram lookup and the draft's shortlist. Without `nodes` the width adapts."""
-        planner = self._adaptive_planner if nodes is None else FixedTreePlanner(nodes)
+        planner: Planner = self._adaptive_planner
+        if nodes is not None:
+            planner = FixedTreePlanner(nodes, corpus=self.corpus)
         return Engine(self.target, self._shortlist_proposer, planner, batch_size)
 
     def uses_trees(self, sampling: Sampling, nodes: int | None = None, chain: bool = False) -> bool:
@@ -113,7 +152,9 @@ class Models:
             raise InputError("--chain verifies no tree. Remove it, or --tree-nodes.")
         if chain or nodes is not None:
             return not chain
-        return self.draft is not None and not rule_for(sampling).draws_chain
+        if self.draft is None:
+            return self.corpus is not None
+        return not rule_for(sampling).draws_chain
 
     def engine(
         self, sampling: Sampling, nodes: int | None = None, chain: bool = False, batch_size: int = 1
@@ -129,7 +170,8 @@ class Models:
     @cached_property
     def _adaptive_planner(self) -> AdaptivePlanner:
         """Engines share it, so that costs are measured once and what it learns is kept."""
-        return AdaptivePlanner(partial(measure_costs, self.target, self._shortlist_proposer))
+        costs = partial(measure_costs, self.target, self._shortlist_proposer)
+        return AdaptivePlanner(costs, corpus=self.corpus)
 
     def max_length(self, asked: int | None) -> int:
         limit = self.target.shape.context_limit

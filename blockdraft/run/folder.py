@@ -172,6 +172,10 @@ class RunFolder:
         names = last.state.data_folders if last else self.recorded("domains").get("folders")
         return [str(self.path / name) for name in names or ["."]]
 
+    def trained_on(self) -> list[str]:
+        """The `training_data` of the run as it stands."""
+        return self.training_data(checkpoint.newest(self.checkpoints, verify=False))
+
     def stored_names(self, domains: list[Domain]) -> list[str]:
         """The inverse of `training_data`, for a checkpoint."""
         names = [self.relative_name(domain.folder) for domain in domains]
@@ -185,8 +189,7 @@ class RunFolder:
 
     def held_out_samples(self) -> list[Sample]:
         """Of the data that the run trained on, which may be other runs'. Domains take turns."""
-        last = checkpoint.newest(self.checkpoints, verify=False)
-        domains = [Domain.open(name) for name in self.training_data(last)]
+        domains = [Domain.open(name) for name in self.trained_on()]
         for domain in domains:
             domain.manifest.check_shards(domain.folder)
         turns = zip_longest(*(domain.samples(held_out=True) for domain in domains))

@@ -118,6 +118,7 @@ def test_a_shared_config_keeps_its_server_for_prepare(server, evaluate, trained,
     ("flags", "message"),
     [
         (("--draft-tokens", 2), "its own --draft-tokens"),
+        (("--corpus", "run"), "cannot use --corpus"),
         (("--max-length", 99), "Give --target"),
         (("--server-model", "other"), "--server-model"),
     ],
