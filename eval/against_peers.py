@@ -3,12 +3,16 @@
 Evenly spaced prompts are answered one at a time, with their prefill, by every decoder in a
 shuffled order. Whether a prompt counts as looping follows from our plain loop's answer. It needs
 the `dflash` package.
+
+Of our decoders, `lookup` has no draft, `chain` and `tree` have no lookup, and `default` has all
+that is given. With --corpus, `lookup+corpus` has no draft and `draft+lookup` has no corpus.
 """
 
 import argparse
 import json
 import random
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +29,7 @@ from blockdraft.inference.engine import Engine
 from blockdraft.inference.models import Models
 from blockdraft.inference.planner import AdaptivePlanner
 from blockdraft.inference.sequence import Request
+from blockdraft.run.corpus import read_corpus
 
 
 class Timed(NamedTuple):
@@ -50,6 +55,9 @@ def ours(models: Models) -> dict[str, Generate]:
         "tree": Engine(models.target, default.proposer, AdaptivePlanner(costs, uses_lookup=False)),
         "default": default,
     }
+    if models.corpus is not None:
+        engines["lookup+corpus"] = replace(models, draft=None).tree_engine()
+        engines["draft+lookup"] = Engine(models.target, default.proposer, AdaptivePlanner(costs))
     return {name: partial(with_engine, engine) for name, engine in engines.items()}
 
 
@@ -97,6 +105,7 @@ def summary(rounds: list[Round]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draft", required=True)
+    parser.add_argument("--corpus", help="a run, in whose training answers to look up n-grams")
     parser.add_argument("--prompts", nargs="+", required=True, help="each as [NAME=]FILE")
     parser.add_argument("--timed", type=int, default=12, help="prompts to time in each file")
     parser.add_argument("--max-new-tokens", type=int, default=128)
@@ -106,7 +115,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", help="decoders to time beside plain and default")
     options = parser.parse_args()
 
-    models = Models.load(options.draft, precision="fp32")
+    corpus = read_corpus(options.corpus) if options.corpus else None
+    models = Models.load(options.draft, precision="fp32", corpus=corpus)
     target = models.target
     sampling = Sampling(options.temperature)
     decoders = ours(models) | peers(options.draft, target, options.assistant, options.llama_cpp)

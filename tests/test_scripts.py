@@ -10,6 +10,8 @@ import sys
 
 import pytest
 
+from blockdraft.inference.acceptance_model import AcceptanceModel
+
 pytestmark = pytest.mark.slow
 
 
@@ -34,12 +36,37 @@ def test_the_example_answers_its_prompts(script, trained):
 
 def test_the_benchmark_of_peers_compares_like_answers(script, trained, target_folder, prompts):
     flags = "--draft", trained / "draft", "--prompts", prompts, "--max-new-tokens", 16, "--timed", 3
-    results = json.loads(script("eval/against_peers.py", *flags, "--assistant", target_folder))
+    flags += "--corpus", trained, "--assistant", target_folder
+    results = json.loads(script("eval/against_peers.py", *flags))
     same = results["overall"]["same_as_plain"]
     assert {"generate", "prompt lookup", "assisted", "dflash", "lookup", "default"} < set(same)
     passes = results["overall"]["tokens_per_pass"]
     assert passes["plain"] == 1 < passes["chain"]
+    assert passes["lookup"] < passes["lookup+corpus"]
+    assert passes["draft+lookup"] < passes["default"]
     assert set(same.values()) == {3}
+
+
+def test_the_benchmark_of_ngrams_finds_a_runs_own_answers_in_its_corpus(script, trained):
+    output = script("eval/against_ngrams.py", "--run", trained, "--data", trained, "--nodes", 8)
+    results = json.loads(output)["domains"][str(trained)]
+    tables = results["ngram_tables"]
+    trees = results["trees"]["8"]
+    assert results["draft_chain"] > 1.5
+    assert 1 <= tables["context"] < 1.5 < tables["training_answers"] <= 4  # the draft's block
+    assert trees["lookup"] < min(trees["lookup+corpus"], trees["draft+lookup"])
+    assert trees["draft+lookup"] < trees["draft+lookup+corpus"]
+
+
+def test_the_fit_of_the_acceptance_model_gives_each_weight(script, trained):
+    fitted = json.loads(script("eval/fit_acceptance.py", "--runs", trained))
+    for name, weights in fitted.items():
+        shipped = getattr(AcceptanceModel, name)()
+        assert len(weights["slopes"]) == len(shipped.slopes)
+        assert len(weights["offsets"]) == len(shipped.offsets)
+    draft_slope = 2
+    assert fitted["with_draft_and_corpus"]["slopes"][draft_slope] != 0
+    assert fitted["with_corpus_alone"]["slopes"][draft_slope] == 0
 
 
 def test_the_check_of_seeds_finds_no_difference(script, trained, prompts):
