@@ -118,15 +118,15 @@ class AcceptanceModel:
     @classmethod
     def with_draft_and_corpus(cls) -> "AcceptanceModel":
         return cls(
-            slopes=[0.29, 2.6, 0.42, 0.24, 0.41, 0.27, -0.15, 0.78],
-            offsets=[-1.07, -0.92, -2.24, -1.45, -0.51, 0.45, 0.83, 1.71, 3.2],
+            slopes=[0.26, 2.22, 0.37, 0.22, 0.48, 0.27, -0.15, 0.87],
+            offsets=[-0.74, -1.01, -2.85, -1.54, -0.54, 0.38, 1.17, 1.97, 3.16],
         )
 
     @classmethod
     def with_corpus_alone(cls) -> "AcceptanceModel":
         return cls(
-            slopes=[0.0, 2.82, 0.0, 0.5, 0.86, 0.0, 0.02, 0.74],
-            offsets=[-1.19, -1.01, -2.83, -1.38, -0.45, 0.48, 1.03, 1.88, 3.47],
+            slopes=[0.0, 2.71, 0.0, 0.49, 0.86, 0.0, 0.02, 0.83],
+            offsets=[-0.94, -0.99, -3.19, -1.42, -0.43, 0.45, 1.11, 1.98, 3.43],
         )
 
     def probabilities(self, evidence: Evidence) -> dict[int, float]:
