@@ -15,8 +15,8 @@ from blockdraft.config import FeatureSettings
 from blockdraft.console import progress
 from blockdraft.data.domains import Domain, all_samples
 from blockdraft.data.features import Features
+from blockdraft.data.loops import loops
 from blockdraft.data.shards import Sample
-from blockdraft.eval.acceptance import loops
 from blockdraft.eval.benchmarking import all_answers, replayed_length
 from blockdraft.eval.tree_replay import context_of, lattices_along, replay_trees
 from blockdraft.inference.models import Models

@@ -15,7 +15,7 @@ from scipy.optimize import minimize
 
 from blockdraft.config import FeatureSettings
 from blockdraft.data.features import Features
-from blockdraft.eval.acceptance import loops
+from blockdraft.data.loops import loops
 from blockdraft.eval.tree_replay import context_of, lattices_along, replay_trees
 from blockdraft.inference.acceptance_model import ANY_OTHER, AcceptanceModel, Evidence
 from blockdraft.inference.corpus import Corpus
