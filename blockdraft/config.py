@@ -337,6 +337,23 @@ class DraftSettings(Settings):
         unset="the tokenizer's mask token, or else its last added token, or else the last token",
         least=0,
     )
+    draft_heads: int | None = setting(
+        None, "the draft's attention heads", unset="the target's", least=1, most=1024
+    )
+    draft_kv_heads: int | None = setting(
+        None,
+        "the draft's key and value heads, which must divide its heads",
+        unset="the target's, or the largest divisor of that which divides the draft's heads",
+        least=1,
+        most=1024,
+    )
+    draft_mlp_size: int | None = setting(
+        None,
+        "the inner width of the draft's MLP",
+        unset="half the target's on a CPU, and all of it on a GPU",
+        least=1,
+        most=2**18,
+    )
 
 
 @dataclass(frozen=True)

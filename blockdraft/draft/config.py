@@ -1,6 +1,7 @@
 """A draft's shape, and how one is derived for a target."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Any
 
 from blockdraft.config import Architecture, DraftSettings, defaults_for
@@ -76,6 +77,9 @@ class DraftConfig:
             draft_layers=len(self.windows),
             target_layer_ids=list(self.target_layer_ids),
             mask_token_id=self.mask_token_id,
+            draft_heads=self.heads,
+            draft_kv_heads=self.kv_heads,
+            draft_mlp_size=self.mlp_size,
         )
 
 
@@ -124,6 +128,11 @@ def derive_config(
         mask_token_id = asked.mask_token_id
     if mask_token_id >= target.vocab_size:
         raise InputError(f"--mask-token-id must be below {target.vocab_size}, the vocabulary size.")
+    heads = asked.draft_heads or target.heads
+    kv_heads = asked.draft_kv_heads or gcd(heads, target.kv_heads)
+    if heads % kv_heads:
+        raise InputError(f"--draft-kv-heads must divide the draft's {heads} heads (--draft-heads).")
+    mlp_size = asked.draft_mlp_size or (target.mlp_size if on_gpu else target.mlp_size // 2)
     depth = min(5, max(1, target.layers // 6)) if on_gpu else 1
     config = DraftConfig(
         hidden_size=target.hidden_size,
@@ -132,10 +141,10 @@ def derive_config(
         target_layer_ids=tuple(taps),
         block_size=asked.block_size or defaults_for(on_gpu).block_size,
         mask_token_id=mask_token_id,
-        heads=target.heads,
-        kv_heads=target.kv_heads,
+        heads=heads,
+        kv_heads=kv_heads,
         head_dim=target.head_dim,
-        mlp_size=target.mlp_size if on_gpu else target.mlp_size // 2,
+        mlp_size=mlp_size,
         windows=(None,) * (asked.draft_layers or depth),
         rope_parameters={"rope_theta": target.rope_theta, "rope_type": "default"},
         context_limit=target.context_limit,

@@ -136,6 +136,9 @@ class RunFolder:
             "draft_layers": draft.draft_layers,
             "target_layer_ids": draft.target_layer_ids,
             "mask_token_id": draft.mask_token_id,
+            "draft_heads": draft.draft_heads,
+            "draft_kv_heads": draft.draft_kv_heads,
+            "draft_mlp_size": draft.draft_mlp_size,
         }
         given = {key: value for key, value in flags.items() if value is not None}
         self.record("prepare", settings | {"data": sources, "draft": given})
@@ -148,6 +151,9 @@ class RunFolder:
             draft_layers=flags.get("draft_layers"),
             target_layer_ids=flags.get("target_layer_ids"),
             mask_token_id=flags.get("mask_token_id"),
+            draft_heads=flags.get("draft_heads"),
+            draft_kv_heads=flags.get("draft_kv_heads"),
+            draft_mlp_size=flags.get("draft_mlp_size"),
         )
 
     def prepared_sources(self) -> list[str] | None:
