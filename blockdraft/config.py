@@ -581,6 +581,11 @@ class ExportSettings(Settings):
         "the model that the draft is for: a Hugging Face name or a folder",
         unset="the one that the draft names",
     )
+    compact: bool = setting(
+        False,
+        "for gguf, the form that is fastest on a CPU: matrices in Q8_0, and an LM head of only "
+        "the tokens that the draft was trained on",
+    )
 
 
 @dataclass(frozen=True)

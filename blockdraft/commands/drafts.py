@@ -87,7 +87,7 @@ def export(options: Options, started: float) -> None:
     if not (settings.draft and settings.format and settings.out):
         raise InputError("export needs --draft, --format and --out. Give all three.")
     out = Path(settings.out).expanduser()
-    exported = export_draft(settings.draft, settings.format, out, settings.target)
+    exported = export_draft(settings.draft, settings.format, out, settings.target, settings.compact)
     shown = printable(settings.out)
     size = f"{exported.size / 1e6:.4g} MB"
     if (quantized := exported.quantized) is None:

@@ -38,7 +38,7 @@ from blockdraft.formats.engines import (
     speculators_objection,
 )
 from blockdraft.formats.reading import UNFINISHED, load_draft, locate_draft, read_config
-from blockdraft.target.loading import load_config, load_shape, load_tokenizer, locate
+from blockdraft.target.loading import load_config, load_model, load_shape, load_tokenizer, locate
 from blockdraft.target.weights import INDEX, WEIGHTS
 
 MARK = {"exported_by": "blockdraft"}
@@ -134,8 +134,10 @@ def load_finite(source: str) -> Draft:
 
 
 def export_draft(
-    source: str, format: ExportFormat, out: Path, target: str | None = None
+    source: str, format: ExportFormat, out: Path, target: str | None = None, compact: bool = False
 ) -> Exported:
+    if compact and format != "gguf":
+        raise InputError("--compact is only for --format gguf. Remove it.")
     check_free(out, source, format)
     config, origin = read_config(source)
     card = Card.read(source)
@@ -166,7 +168,7 @@ def export_draft(
     draft = load_finite(source)
     draft.config = config
     if format == "gguf":
-        file = write_gguf(out, draft, origin, card)
+        file = write_gguf(out, draft, origin, card, compact)
     else:
         file = write_folder(out, draft, origin, card, format)
     command = engine.command(pairing, str(out.absolute()))
@@ -186,14 +188,19 @@ def format_objection(format: ExportFormat, engine: ServingEngine, pairing: Pairi
     return engine.objection(pairing) or speculators_objection(pairing.config)
 
 
-def write_gguf(out: Path, draft: Draft, origin: Origin | None, card: Card) -> Path:
+def write_gguf(out: Path, draft: Draft, origin: Origin | None, card: Card, compact: bool) -> Path:
     target = card.pairing(draft.config).target
     rope = getattr(load_config(target).get_text_config(), "rope_parameters", None) or {}
     own_keys = dflash.own_keys(origin)
     own_keys["card"] = card.to_json()
     own_keys["num_target_layers"] = draft.config.num_target_layers
+    head_rows = None
+    if compact and draft.shortlist:
+        lm_head = load_model(target, "auto").get_output_embeddings()
+        head_rows = lm_head.weight.detach()[draft.shortlist]
     remove_scratch(out.parent, out.name)
-    gguf_file.write(out, draft, load_tokenizer(target), "mrope_section" in rope, own_keys)
+    has_mrope = "mrope_section" in rope
+    gguf_file.write(out, draft, load_tokenizer(target), has_mrope, own_keys, compact, head_rows)
     return out
 
 

@@ -64,6 +64,10 @@ LAYER_TENSORS = {
 }
 BF16 = gguf.GGMLQuantizationType.BF16
 F32 = gguf.GGMLQuantizationType.F32
+I64 = gguf.GGMLQuantizationType.I64
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
+Q8_0_BLOCK, _ = gguf.GGML_QUANT_SIZES[Q8_0]
+HEAD_ROWS, HEAD_TOKENS = "output.weight", "d2t"  # an LM head of the draft's own
 
 
 def tensor_names(layers: int) -> dict[str, str]:
@@ -118,8 +122,35 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, size: int) -> None:
         writer.add_eos_token_id(tokenizer.eos_token_id)
 
 
-def write(path: Path, draft: Draft, tokenizer: Any, has_mrope: bool, own: dict[str, Any]) -> None:
-    """Matrices keep bf16. llama.cpp needs all else in fp32."""
+def stored_type(name: str, tensor: Tensor, compact: bool) -> gguf.GGMLQuantizationType:
+    """llama.cpp needs all but matrices in fp32."""
+    if tensor.ndim != 2:
+        return F32
+    if not compact:
+        return BF16 if tensor.dtype == torch.bfloat16 else F32
+    # llama.cpp rounds a matrix's input to its type, and features have outliers that need bf16.
+    if name == "fc.weight" or tensor.shape[1] % Q8_0_BLOCK:
+        return BF16
+    return Q8_0
+
+
+def write(
+    path: Path,
+    draft: Draft,
+    tokenizer: Any,
+    has_mrope: bool,
+    own: dict[str, Any],
+    compact: bool = False,
+    head_rows: Tensor | None = None,
+) -> None:
+    """`head_rows` are the shortlist's rows of the target's LM head, to use in place of it."""
+    own = own | {"shortlist": draft.shortlist}
+    if compact:
+        own["compact"] = True
+    names = tensor_names(len(draft.layers))
+    tensors = {names[name]: tensor for name, tensor in stored_tensors(draft).items()}
+    if head_rows is not None:
+        tensors[HEAD_ROWS] = head_rows
     with atomic(path) as scratch:
         writer = gguf.GGUFWriter(scratch, ARCHITECTURE)
         for key, value in metadata(draft, has_mrope).items():
@@ -127,15 +158,15 @@ def write(path: Path, draft: Draft, tokenizer: Any, has_mrope: bool, own: dict[s
                 writer.add_uint32(key, value)
             else:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-        writer.add_string(OWN_KEY, json.dumps(own | {"shortlist": draft.shortlist}))
+        writer.add_string(OWN_KEY, json.dumps(own))
         add_vocabulary(writer, tokenizer, draft.config.vocab_size)
         writer.add_mask_token_id(draft.config.mask_token_id)
-        names = tensor_names(len(draft.layers))
-        for name, tensor in stored_tensors(draft).items():
-            if tensor.dtype == torch.bfloat16 and tensor.ndim == 2:
-                writer.add_tensor(names[name], tensor.view(torch.int16).numpy(), raw_dtype=BF16)
-            else:
-                writer.add_tensor(names[name], tensor.float().numpy())
+        for name, tensor in tensors.items():
+            kind = stored_type(name, tensor, compact)
+            values = gguf.quants.quantize(tensor.float().numpy(), kind)
+            writer.add_tensor(name, values, raw_dtype=kind)
+        if head_rows is not None:
+            writer.add_tensor(HEAD_TOKENS, torch.tensor(draft.shortlist).numpy())
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -162,17 +193,23 @@ def opened(path: Path) -> gguf.GGUFReader:
     return parsed(path, (path.stat().st_ino, path.stat().st_mtime_ns))
 
 
+def is_compact(path: Path) -> bool:
+    """Whether it began as an export with --compact."""
+    return bool(read_keys(path).get("compact"))
+
+
 def is_export(path: Path) -> bool:
     """Whether `export` wrote this file. llama.cpp keeps our key in a copy that it quantizes."""
     if not is_gguf(path):
         return False
     try:
         reader = opened(path)
+        types = {tensor.tensor_type for tensor in reader.tensors}
+        if OWN_KEY not in reader.fields:
+            return False
+        return types <= {BF16, F32} or (types <= {BF16, F32, Q8_0, I64} and is_compact(path))
     except InputError:
         return False
-    return OWN_KEY in reader.fields and all(
-        tensor.tensor_type in (BF16, F32) for tensor in reader.tensors
-    )
 
 
 def read_keys(path: Path) -> dict[str, Any]:
@@ -212,6 +249,8 @@ def read_keys(path: Path) -> dict[str, Any]:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Quantized tensors are dequantized."""
     stored = opened(path).tensors
+    if is_compact(path):  # its head is a part of the target's
+        stored = [each for each in stored if each.name not in (HEAD_ROWS, HEAD_TOKENS)]
     names = {theirs: ours for ours, theirs in tensor_names(len(stored)).items()}
     matrix_types = {each.tensor_type for each in stored if len(each.shape) == 2}
     dtype = torch.bfloat16 if matrix_types == {BF16} else torch.float32

@@ -337,3 +337,27 @@ def test_an_earlier_export_outlives_a_full_disk(cli, target_folder, tmp_path, mo
     with pytest.raises(OSError, match="No space"):
         export_draft(str(tmp_path / "draft"), "fp8", tmp_path / "out")
     assert contents(tmp_path / "out") == before
+
+
+def test_a_compact_gguf_file_holds_the_shortlists_head_in_q8(cli, target_folder, tmp_path):
+    draft = saved(tmp_path, target_folder, head=NARROW)
+    for _ in range(2):  # the second replaces the first
+        export(cli, tmp_path, "gguf", "--compact")
+    tensors = {each.name: each for each in gguf.GGUFReader(tmp_path / "out").tensors}
+    assert tensors["d2t"].data.tolist() == draft.shortlist
+    assert tensors["d2t"].tensor_type.name == "I64"
+    assert tensors["fc.weight"].tensor_type.name == "BF16"
+    assert tensors["blk.0.attn_q.weight"].tensor_type.name == "Q8_0"
+    head = tensors["output.weight"]
+    rows = torch.tensor(gguf.quants.dequantize(head.data, head.tensor_type))
+    expected = load_target(str(target_folder)).lm_head_weight[draft.shortlist]
+    torch.testing.assert_close(rows, expected, atol=0.01, rtol=0)
+
+    back = load_draft(str(tmp_path / "out"))
+    torch.testing.assert_close(back.state_dict(), draft.state_dict(), atol=0.02, rtol=0)
+    assert back.shortlist == draft.shortlist
+
+
+def test_compact_is_refused_for_other_formats(cli, target_folder, tmp_path):
+    saved(tmp_path, target_folder)
+    assert "--format gguf" in export(cli, tmp_path, "vllm", "--compact", status=2).err
