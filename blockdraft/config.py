@@ -41,6 +41,7 @@ class DeviceDefaults:
     anchors: int
     learning_rate: float
     loss_vocabulary: int
+    recency_share: float
     checkpoint_every: int
 
 
@@ -52,6 +53,7 @@ CPU_DEFAULTS = DeviceDefaults(
     anchors=12,
     learning_rate=2e-3,
     loss_vocabulary=4096,
+    recency_share=0.67,
     checkpoint_every=250,
 )
 GPU_DEFAULTS = DeviceDefaults(
@@ -62,6 +64,7 @@ GPU_DEFAULTS = DeviceDefaults(
     anchors=128,
     learning_rate=1e-3,
     loss_vocabulary=32768,
+    recency_share=0.0,
     checkpoint_every=500,
 )
 
@@ -400,6 +403,14 @@ class TrainSettings(Settings):
         "compute the loss over only this many of the most frequent tokens",
         unset=by_device("loss_vocabulary"),
         least=2,
+    )
+    recency_share: float | None = setting(
+        None,
+        "the share of a new draft's first attention heads that start by reading the target's "
+        "newest hidden state",
+        unset=by_device("recency_share"),
+        least=0,
+        most=1,
     )
     seed: int | None = setting(None, "the random seed", unset="0", least=0, most=2**63 - 1)
     activation_checkpointing: bool = setting(

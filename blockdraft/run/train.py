@@ -178,7 +178,8 @@ class TrainStage:
             note(self.quantization.describe(self.shapes))
         if job.plan.checkpoint:
             note(f"Continuing from step {state.step}.")
-        return Trainer(state, features, samples, execution, self.start)
+        max_length = max(domain.manifest.settings["max_length"] for domain in domains)
+        return Trainer(state, features, samples, execution, self.start, max_length)
 
     def _card(self, domains: list[Domain]) -> Card:
         sources = []

@@ -7,26 +7,36 @@ import torch
 from torch import Tensor
 
 from blockdraft import ranks
+from blockdraft.config import DEFAULT_LENGTH
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 from blockdraft.draft.network import Draft
 from blockdraft.draft.roles import CODEBOOKS, Role
 from blockdraft.train.codebook import whiten
+from blockdraft.train.recency import set_recency_heads
 from blockdraft.train.student import Student
 
 CALIBRATION_SAMPLES = 8
+CALIBRATION_ROWS = 256  # of each
 COUNTED_SAMPLES = 20_000
 
 
 @torch.no_grad()
 def initialize(
-    student: Student, samples: Sequence[Sample], features: Features, init: Draft | None = None
+    student: Student,
+    samples: Sequence[Sample],
+    features: Features,
+    init: Draft | None = None,
+    recency_share: float = 0.0,
+    max_length: int = DEFAULT_LENGTH,
 ) -> None:
     """With `init`, the student then computes what that draft does. All ranks call it together."""
     draft = student.draft
     counts = token_counts(samples, draft.config.vocab_size)
+    calibration = [samples[index] for index in evenly_spaced(samples, CALIBRATION_SAMPLES)]
+    rows = [feature_rows(sample, features) for sample in calibration]
     # Features have outlier channels, so each is divided by its RMS.
-    ranks.broadcast(student.feature_scale.copy_(inverse_rms(samples, features)))
+    ranks.broadcast(student.feature_scale.copy_(inverse_rms(rows)))
     if student.embedding is not None:
         centre, whitening = whiten(student.target.embedding, counts)
         ranks.broadcast(student.embedding.centre.copy_(centre))
@@ -37,6 +47,13 @@ def initialize(
             # Before a sublayer, each slot adds the one before it: the first guess sees the anchor.
             before_sublayer, _ = kernel
             before_sublayer[1] = 1  # at a lag of one
+        if recency_share:
+            scaled = torch.cat(rows) * student.feature_scale
+            tokens = torch.cat([sample.ids for sample in calibration]).to(scaled.device)
+            table = student.target.embedding
+            set_recency_heads(draft, table, scaled, tokens, recency_share, max_length)
+            for weight in draft.parameters():
+                ranks.broadcast(weight.data)
     else:
         covered = inherit(student, init)
         counts = 2 * counts + covered  # among equally common tokens, the learned ones go first
@@ -81,16 +98,17 @@ def token_counts(samples: Sequence[Sample], vocabulary: int) -> Tensor:
     return counts
 
 
-def inverse_rms(samples: Sequence[Sample], features: Features) -> Tensor:
-    """Of each channel of the features."""
-    squares = []
-    for index in evenly_spaced(samples, CALIBRATION_SAMPLES):
-        sample = samples[index]
-        last_row = torch.tensor([len(sample.ids) - 2])
-        with features.target.with_dummy_forwards():
-            (trace,) = features.get([(sample, last_row)])
-        # The first position is an attention sink, with values far beyond all others'.
-        rows = trace.features[1:] if len(trace.features) > 1 else trace.features
-        squares.append(rows.float().square().mean(dim=0))
+def feature_rows(sample: Sample, features: Features) -> Tensor:
+    """At evenly spaced positions, from the first on. [positions, taps * hidden]"""
+    last_row = torch.tensor([len(sample.ids) - 2])
+    with features.target.with_dummy_forwards():
+        (trace,) = features.get([(sample, last_row)])
+    return trace.features[:: ceil(len(trace.features) / CALIBRATION_ROWS)].float()
+
+
+def inverse_rms(features: list[Tensor]) -> Tensor:
+    """Of each channel, over the rows of some samples."""
+    # The first position is an attention sink, with values far beyond all others'.
+    squares = [(rows[1:] if len(rows) > 1 else rows).square().mean(dim=0) for rows in features]
     mean = torch.stack(squares).mean(dim=0)
     return (mean + 1e-4 * mean.median() + 1e-12).rsqrt()

@@ -18,11 +18,19 @@ class Recipe:
     learning_rate: float
     loss_vocabulary: int
     seed: int
+    recency_share: float = 0.0
 
     @classmethod
     def default(cls, on_gpu: bool) -> "Recipe":
         usual = defaults_for(on_gpu)
-        return cls(usual.global_batch, usual.anchors, usual.learning_rate, usual.loss_vocabulary, 0)
+        return cls(
+            global_batch=usual.global_batch,
+            anchors=usual.anchors,
+            learning_rate=usual.learning_rate,
+            loss_vocabulary=usual.loss_vocabulary,
+            seed=0,
+            recency_share=usual.recency_share,
+        )
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class Setup:
             "learning_rate": self.recipe.learning_rate,
             "loss_vocabulary": self.recipe.loss_vocabulary,
             "seed": self.recipe.seed,
+            "recency_share": self.recipe.recency_share,
         }
         if self.init:
             settings["init"] = self.init
@@ -107,6 +116,7 @@ class TrainState:
             learning_rate=settings["learning_rate"],
             loss_vocabulary=settings["loss_vocabulary"],
             seed=settings["seed"],
+            recency_share=settings.get("recency_share", 0.0),
         )
         config = config_from_json(stored["draft"], where)
         return cls(

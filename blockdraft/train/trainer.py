@@ -19,6 +19,7 @@ from torch.nn.utils import clip_grad_norm_
 
 from blockdraft import ranks
 from blockdraft.budget import Budget
+from blockdraft.config import DEFAULT_LENGTH
 from blockdraft.console import note, progress
 from blockdraft.data.batches import Anchored, Batch, collate, draw_step, micro_batches
 from blockdraft.data.domains import HeldOut, Mixture
@@ -89,6 +90,7 @@ class Trainer:
         samples: Sequence[Sample],
         execution: Execution,
         start: Checkpoint | Draft | None = None,
+        max_length: int = DEFAULT_LENGTH,
     ) -> None:
         """Continue a checkpoint, adapt a draft, or start anew. `samples` calibrate a start."""
         self.state = state
@@ -108,7 +110,8 @@ class Trainer:
         if isinstance(start, Checkpoint):
             start.restore_student(self.student)
         else:
-            initialize(self.student, samples, features, start)
+            share = self.recipe.recency_share
+            initialize(self.student, samples, features, start, share, max_length)
 
         # The back end shards or wraps the student, and supplies the weights that optimizers step.
         accelerator = execution.accelerator or Accelerator(cpu=self.device.type == "cpu")

@@ -72,3 +72,19 @@ def test_sources_are_pooled_unless_they_have_weights():
 def test_only_a_count_or_a_larger_budget_changes_a_settled_count(flags, count):
     state = TrainState(plan("").train.setup, goal=Goal(70, minutes=10))
     assert plan(flags, state).train.goal.count == count
+
+
+def test_flags_set_the_width_of_the_draft():
+    config = plan("--draft-heads 6 --draft-kv-heads 3 --draft-mlp-size 20").config
+    assert (config.heads, config.kv_heads, config.mlp_size) == (6, 3, 20)
+    assert plan("--draft-heads 3", on_gpu=True).config.kv_heads == 1
+    with pytest.raises(InputError, match="--draft-kv-heads must divide the draft's 4 heads"):
+        plan("--draft-kv-heads 3")
+
+
+def test_only_a_new_draft_starts_with_recency_heads():
+    init = InitialDraft("first", tiny.config(TARGET), None)
+    assert plan("").train.setup.recipe.recency_share > 0
+    assert plan("", init=init).train.setup.recipe.recency_share == 0
+    with pytest.raises(InputError, match="--recency-share starts a new draft"):
+        plan("--recency-share 0.5", init=init)
