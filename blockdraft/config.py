@@ -42,6 +42,7 @@ class DeviceDefaults:
     learning_rate: float
     loss_vocabulary: int
     recency_share: float
+    context_share: float
     checkpoint_every: int
 
 
@@ -54,6 +55,7 @@ CPU_DEFAULTS = DeviceDefaults(
     learning_rate=2e-3,
     loss_vocabulary=4096,
     recency_share=0.67,
+    context_share=0.08,
     checkpoint_every=250,
 )
 GPU_DEFAULTS = DeviceDefaults(
@@ -65,6 +67,7 @@ GPU_DEFAULTS = DeviceDefaults(
     learning_rate=1e-3,
     loss_vocabulary=32768,
     recency_share=0.0,
+    context_share=1.0,
     checkpoint_every=500,
 )
 
@@ -409,6 +412,14 @@ class TrainSettings(Settings):
         "the share of a new draft's first attention heads that start by reading the target's "
         "newest hidden state",
         unset=by_device("recency_share"),
+        least=0,
+        most=1,
+    )
+    context_share: float | None = setting(
+        None,
+        "the share of the context that the draft reads in a training step, beside the positions "
+        "just before each anchor; decoding reads all of it",
+        unset=f"{by_device('context_share')}; 1.0 with --init",
         least=0,
         most=1,
     )

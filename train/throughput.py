@@ -47,9 +47,11 @@ def useful_flops(student: Student, layer_weights: int, item: Anchored) -> float:
     width = config.heads * config.head_dim
     rows, trained = item.logit_positions(config.guesses)
     length = int(rows.max()) + 1
-    context = int(item.anchors[-1])
+    read = torch.arange(int(item.anchors[-1])) if item.context is None else item.context
+    context = len(read)
     slots = len(item.anchors) * config.block_size
-    seen = config.block_size * int((item.anchors + config.block_size).sum())  # query-key pairs
+    keys = torch.searchsorted(read, item.anchors) + config.block_size  # that each block sees
+    seen = config.block_size * int(keys.sum())  # query-key pairs
     target = 2 * length * layer_weights + 2 * length**2 * width * shape.layers
     target += 2 * len(rows.unique()) * hidden * shape.vocab_size  # its head
     return sum(

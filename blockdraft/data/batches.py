@@ -15,6 +15,7 @@ from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 
 TOKENS_PER_PASS = 16_384  # with padding; a longer sequence goes alone
+NEAR_POSITIONS = 3  # before each anchor, which a sample of the context always holds
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Anchored:
 
     sample: Sample
     anchors: Tensor  # [anchors], sorted
+    context: Tensor | None = None  # the positions whose features the draft reads, if not all
 
     @classmethod
     def everywhere(cls, sample: Sample) -> "Anchored":
@@ -44,6 +46,7 @@ class Anchored:
 
 class Batch(NamedTuple):
     features: Tensor  # [batch, length, taps * hidden]
+    positions: Tensor  # [batch, length]: of the features, and -1 for padding
     anchors: Tensor  # [batch, anchors]: their positions
     remaining: Tensor  # [batch, anchors]: tokens of the answer after each, and 0 for padding
     previous: Tensor  # [batch, anchors, guesses]: the answer's token before each guess
@@ -54,14 +57,22 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, item: Anchored, features: Tensor, top_ids: Tensor, top_logits: Tensor) -> "Batch":
         """One sample's tensors, without the batch axis. `stack` adds it."""
+        context = torch.arange(len(features))
+        if item.context is not None:
+            context = item.context
+            features = features[context]
         positions, trained = item.logit_positions(guesses=top_ids.shape[1])
         previous = item.sample.ids[positions]
-        return cls(features, item.anchors, item.remaining, previous, trained, top_ids, top_logits)
+        by_anchor = item.anchors, item.remaining, previous, trained, top_ids, top_logits
+        return cls(features, context, *by_anchor)
 
     @classmethod
     def stack(cls, rows: Sequence["Batch"], device: torch.device) -> "Batch":
-        columns = zip(*rows, strict=True)
-        return cls(*(pad_sequence(list(each), batch_first=True).to(device) for each in columns))
+        columns = []
+        for name, column in zip(cls._fields, zip(*rows, strict=True), strict=True):
+            padding = -1 if name == "positions" else 0
+            columns.append(pad_sequence(list(column), batch_first=True, padding_value=padding))
+        return cls(*(column.to(device) for column in columns))
 
     @property
     def anchor_tokens(self) -> Tensor:
@@ -69,19 +80,39 @@ class Batch(NamedTuple):
 
     def split(self, anchors: int) -> Iterator["Batch"]:
         """Into parts with this many anchors each, and the same features."""
-        features, *by_anchor = self
+        features, positions, *by_anchor = self
         for start in range(0, self.anchors.shape[1], anchors):
-            yield Batch(features, *(each[:, start : start + anchors] for each in by_anchor))
+            parts = (each[:, start : start + anchors] for each in by_anchor)
+            yield Batch(features, positions, *parts)
 
 
-def draw_step(data: Mixture, seed: int, step: int, sequences: int, anchors: int) -> list[Anchored]:
+def sample_context(anchors: np.ndarray, share: float, random: np.random.Generator) -> Tensor:
+    """The positions just before each anchor, the first one, and this share of all.
+
+    Projecting the whole context would be the largest part of a step, and a small draft reads little
+    of it.
+    """
+    is_read = random.random(anchors[-1]) < share
+    is_read[0] = True  # the attention sink
+    for distance in range(1, NEAR_POSITIONS + 1):
+        is_read[np.maximum(anchors - distance, 0)] = True
+    return torch.from_numpy(np.flatnonzero(is_read))
+
+
+def draw_step(
+    data: Mixture, seed: int, step: int, sequences: int, anchors: int, context_share: float = 1.0
+) -> list[Anchored]:
     """The global batch of a step. An anchor is any answer token that has a successor."""
     drawn = []
     for place in range(step * sequences, (step + 1) * sequences):
         sample = data.at(seed, place)
         usable = Anchored.everywhere(sample).anchors.numpy()
-        chosen = np.random.default_rng([seed, place, 1]).permutation(usable)[:anchors]
-        drawn.append(Anchored(sample, torch.from_numpy(np.sort(chosen))))
+        random = np.random.default_rng([seed, place, 1])
+        chosen = np.sort(random.permutation(usable)[:anchors])
+        context = None
+        if context_share < 1 and len(chosen):
+            context = sample_context(chosen, context_share, random)
+        drawn.append(Anchored(sample, torch.from_numpy(chosen), context))
     return drawn
 
 

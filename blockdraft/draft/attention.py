@@ -51,26 +51,27 @@ def rotate(heads: Tensor, angles: Angles) -> Tensor:
 
 
 def visibility(
-    anchors: Tensor, widths: Tensor, block: int, length: int, window: int | None, causal: bool
+    anchors: Tensor, widths: Tensor, block: int, context: Tensor, window: int | None, causal: bool
 ) -> Tensor:
     """Each block sees the context before its anchor, and its own first `widths` slots.
 
-    [batch, anchors], [batch] -> [batch, 1, anchors * block, length + anchors * block]
+    `context` holds the positions of the context, with -1 for padding.
+    [batch, anchors], [batch], [batch, length] -> [batch, 1, slots, length + slots]
     """
     index = torch.arange(anchors.shape[1] * block, device=anchors.device)
     owner = index // block  # the block that each slot belongs to
     slot = index % block
     starts = anchors[:, owner, None]
-    context_age = starts - torch.arange(length, device=anchors.device)
+    context_age = starts - context[:, None]
     block_age = slot[:, None] - slot
-    context = context_age > 0
+    earlier = (context_age > 0) & (context[:, None] >= 0)
     own = (owner[:, None] == owner) & ((slot < widths[:, None, None]) | (block_age == 0))
     if causal:
         own = own & (block_age >= 0)
     if window is not None:
-        context = context & (context_age + slot[:, None] < window)
+        earlier = earlier & (context_age + slot[:, None] < window)
         own = own & (block_age.abs() < window)
-    return torch.cat([context, own], dim=-1)[:, None]
+    return torch.cat([earlier, own], dim=-1)[:, None]
 
 
 def block_sparse(mask: Tensor) -> BlockMask:

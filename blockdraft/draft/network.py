@@ -33,6 +33,7 @@ class Context(NamedTuple):
 
     states: Tensor  # [batch, length, hidden]
     angles: Angles
+    positions: Tensor  # [batch, length], with -1 for padding
 
 
 class Draft(nn.Module):
@@ -65,12 +66,12 @@ class Draft(nn.Module):
         """[batch, length, taps * hidden], at these positions [batch, length] or from 0 on"""
         if positions is None:
             positions = torch.arange(features.shape[1], device=features.device)[None]
-        return Context(self.hidden_norm(self.fc(features)), self.rotary(positions))
+        return Context(self.hidden_norm(self.fc(features)), self.rotary(positions), positions)
 
     def keys_values(self, context: Context) -> list[KeysValues]:
         """Each layer's, for the KV cache that decoding keeps."""
         attentions = (module for module in self.modules() if isinstance(module, Attention))
-        return [attention.keys_values(*context) for attention in attentions]
+        return [each.keys_values(context.states, context.angles) for each in attentions]
 
     def forward(
         self,
@@ -98,17 +99,17 @@ class Draft(nn.Module):
         contexts: Sequence[Context | KeysValues]
         if isinstance(context, Context):
             contexts = [context] * len(self.layers)
-            length = context.states.shape[1]
+            seen = context.positions
         else:
             contexts = context
-            length = context[0][0].shape[2]
+            seen = torch.arange(context[0][0].shape[2], device=anchors.device)[None]
 
         if max_guesses is None:
             max_guesses = anchors.new_full(anchors.shape[:1], config.guesses)
         widths = first_guess + max_guesses
         masks = {}
         for window, causal in set(zip(config.windows, config.causal_layers(), strict=True)):
-            masks[window] = for_device(visibility(anchors, widths, block, length, window, causal))
+            masks[window] = for_device(visibility(anchors, widths, block, seen, window, causal))
 
         for layer, layer_context, window in zip(self.layers, contexts, config.windows, strict=True):
             run = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
@@ -212,7 +213,7 @@ class Attention(nn.Module):
         states = blocks.flatten(1, 2)
         queries = rotate(self.q_norm(self.split(self.q_proj(states))), angles)
         if isinstance(context, Context):
-            context = self.keys_values(*context)
+            context = self.keys_values(context.states, context.angles)
         context_keys, context_values = context
         block_keys, block_values = self.keys_values(states, angles)
         keys = torch.cat([context_keys, block_keys], dim=2)

@@ -19,6 +19,7 @@ class Recipe:
     loss_vocabulary: int
     seed: int
     recency_share: float = 0.0
+    context_share: float = 1.0
 
     @classmethod
     def default(cls, on_gpu: bool) -> "Recipe":
@@ -30,6 +31,7 @@ class Recipe:
             loss_vocabulary=usual.loss_vocabulary,
             seed=0,
             recency_share=usual.recency_share,
+            context_share=usual.context_share,
         )
 
 
@@ -59,6 +61,7 @@ class Setup:
             "loss_vocabulary": self.recipe.loss_vocabulary,
             "seed": self.recipe.seed,
             "recency_share": self.recipe.recency_share,
+            "context_share": self.recipe.context_share,
         }
         if self.init:
             settings["init"] = self.init
@@ -117,6 +120,7 @@ class TrainState:
             loss_vocabulary=settings["loss_vocabulary"],
             seed=settings["seed"],
             recency_share=settings.get("recency_share", 0.0),
+            context_share=settings.get("context_share", 1.0),
         )
         config = config_from_json(stored["draft"], where)
         return cls(

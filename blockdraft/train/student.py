@@ -73,7 +73,7 @@ class Student(nn.Module):
     def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Also the guess of each trained slot."""
         draft = self.draft
-        context = draft.context(batch.features)
+        context = draft.context(batch.features, batch.positions)
         states = draft(self.target.embedding, batch.anchor_tokens, batch.anchors, context)
         hidden = states[batch.trained]  # [slots, hidden]
         labels, mass = soft_labels(batch, self.shortlist)

@@ -257,7 +257,9 @@ class Trainer:
 
     def draw(self, data: Mixture, step: int) -> list[Anchored]:
         recipe = self.recipe
-        return draw_step(data, recipe.seed, step, recipe.global_batch, recipe.anchors)
+        return draw_step(
+            data, recipe.seed, step, recipe.global_batch, recipe.anchors, recipe.context_share
+        )
 
     def collate(self, items: list[Anchored]) -> Batch:
         return collate(items, self.features, self.guesses)

@@ -30,3 +30,15 @@ def test_an_epoch_visits_each_sample_once_with_fresh_anchors_in_its_answer():
         assert len(set(anchors)) == 8
         assert set(anchors) <= set(range(4, 33))
         assert anchors != epochs[1][key]
+
+
+def test_a_sampled_context_holds_what_is_just_before_each_anchor():
+    data = Mixture([[tiny.sample(400, 100, seed) for seed in range(4)]])
+    for sampled, whole in zip(
+        draw_step(data, 0, 0, 4, 5, 0.1), draw_step(data, 0, 0, 4, 5), strict=True
+    ):
+        assert torch.equal(sampled.anchors, whole.anchors)
+        assert whole.context is None
+        near = {anchor - back for anchor in sampled.anchors.tolist() for back in (1, 2, 3)}
+        assert near | {0} <= set(sampled.context.tolist())
+        assert 25 < len(sampled.context) - len(near) < 75

@@ -29,7 +29,8 @@ def fresh_accelerator():
 def test_block_sparse_attention_and_its_gradients_equal_the_dense_mask():
     torch.manual_seed(0)
     anchors = torch.rand(2, 9000, device="cuda").topk(50).indices.sort().values
-    mask = visibility(anchors, anchors.new_full((2,), 16), 16, 9000, None, False)
+    context = torch.arange(9000, device=anchors.device)[None]
+    mask = visibility(anchors, anchors.new_full((2,), 16), 16, context, None, False)
     shapes = (2, 8, 800, 128), (2, 2, 9800, 128), (2, 2, 9800, 128)
     inputs = [torch.randn(shape, device="cuda").bfloat16().requires_grad_() for shape in shapes]
     outputs = [attend(*inputs, each) for each in (block_sparse(mask), mask)]

@@ -34,7 +34,9 @@ def test_a_prompt_of_several_chunks_gives_the_tokens_and_features_of_one_pass(fa
 def test_block_sparse_attention_skips_tiles_and_equals_the_dense_mask(window):
     torch.manual_seed(0)
     anchors = torch.rand(2, 700).topk(40).indices.sort().values
-    mask = visibility(anchors, torch.tensor([8, 5]), 8, 700, window, window is not None)
+    mask = visibility(
+        anchors, torch.tensor([8, 5]), 8, torch.arange(700)[None], window, window is not None
+    )
     inputs = torch.randn(2, 4, 320, 16), torch.randn(2, 2, 1020, 16), torch.randn(2, 2, 1020, 16)
     sparse = block_sparse(mask)
     assert sparse.sparsity() > 0

@@ -72,3 +72,17 @@ def test_padding_changes_neither_loss_nor_gradients_on_any_attention_backend(bac
         padded = loss_and_gradients(student, [collate(items, features, 3)])
     assert all(gradient.isfinite().all() for gradient in padded[1])
     torch.testing.assert_close(padded, apart, atol=2e-3, rtol=1e-3)
+
+
+def test_a_sampled_context_keeps_its_positions_and_hides_its_padding(tmp_path):
+    """A window of 6 sees no further than these samples reach, so they lose nothing."""
+    student = tiny.shaken(tiny.student(tiny.target(), windows=(6, 6)))
+    features = tiny.features(student, tmp_path)
+    sampled = [
+        Anchored(tiny.sample(3, 9), torch.tensor([4]), torch.arange(4)),
+        Anchored(tiny.sample(5, 40), torch.tensor([30]), torch.tensor([0, 9, *range(24, 30)])),
+    ]
+    whole = [Anchored(item.sample, item.anchors) for item in sampled]
+    found = loss_and_gradients(student, [collate(sampled, features, 3)])
+    expected = loss_and_gradients(student, [collate(whole, features, 3)])
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
