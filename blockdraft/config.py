@@ -356,7 +356,7 @@ class DraftSettings(Settings):
     draft_mlp_size: int | None = setting(
         None,
         "the inner width of the draft's MLP",
-        unset="half the target's on a CPU, and all of it on a GPU",
+        unset="a quarter of the target's on a CPU, and all of it on a GPU",
         least=1,
         most=2**18,
     )

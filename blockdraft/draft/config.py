@@ -106,8 +106,11 @@ def with_architecture(config: DraftConfig, architecture: Architecture, on_gpu: b
 
 
 def with_dflash2(config: DraftConfig, on_gpu: bool) -> DraftConfig:
-    group_size = next(size for size in (16, 8, 4, 2, 1) if config.hidden_size % size == 0)
-    rank = min(256 if on_gpu else 128, config.hidden_size)
+    """The published sizes on a GPU. On a CPU, smaller ones learn more in the same time."""
+    group_size = gcd(16, config.hidden_size)
+    if not on_gpu and config.hidden_size % 64 == 0:
+        group_size = 64
+    rank = min(256 if on_gpu else 64, config.hidden_size)
     return replace(
         config,
         convolution=ConvolutionConfig(kernel_size=2, group_size=group_size),
@@ -118,7 +121,7 @@ def with_dflash2(config: DraftConfig, on_gpu: bool) -> DraftConfig:
 def derive_config(
     target: TargetShape, asked: DraftSettings, mask_token_id: int, on_gpu: bool
 ) -> DraftConfig:
-    """Layers of the target's own shape. On a CPU, to save compute, one with half the MLP."""
+    """Layers of the target's own shape. On a CPU, one layer with a quarter of the MLP."""
     taps = asked.target_layer_ids or default_taps(target.layers)
     if len(set(taps)) < len(taps) or not all(0 <= tap < target.layers for tap in taps):
         raise InputError(
@@ -132,7 +135,7 @@ def derive_config(
     kv_heads = asked.draft_kv_heads or gcd(heads, target.kv_heads)
     if heads % kv_heads:
         raise InputError(f"--draft-kv-heads must divide the draft's {heads} heads (--draft-heads).")
-    mlp_size = asked.draft_mlp_size or (target.mlp_size if on_gpu else target.mlp_size // 2)
+    mlp_size = asked.draft_mlp_size or (target.mlp_size if on_gpu else target.mlp_size // 4)
     depth = min(5, max(1, target.layers // 6)) if on_gpu else 1
     config = DraftConfig(
         hidden_size=target.hidden_size,

@@ -28,13 +28,18 @@ def succeed(*arguments):
     assert in_process(*arguments) == 0
 
 
+def with_released_shape(command, *arguments):
+    """The default MLP is narrower than the release's, and shapes are compared."""
+    succeed(command, *arguments, *(("--draft-mlp-size", 24) if command == "run" else ()))
+
+
 @pytest.fixture(scope="module")
 def today(released, tmp_path_factory):
     """The release's runs, made again from its inputs."""
     root = tmp_path_factory.mktemp("today")
     for name in ("target", "inputs"):
         shutil.copytree(released / name, root / name)
-    commands.write_runs(succeed, root)
+    commands.write_runs(with_released_shape, root)
     return root
 
 
