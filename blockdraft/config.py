@@ -43,6 +43,7 @@ class DeviceDefaults:
     loss_vocabulary: int
     recency_share: float
     context_share: float
+    weight_decay: float
     checkpoint_every: int
 
 
@@ -56,6 +57,7 @@ CPU_DEFAULTS = DeviceDefaults(
     loss_vocabulary=2048,
     recency_share=0.67,
     context_share=0.08,
+    weight_decay=1.5,
     checkpoint_every=250,
 )
 GPU_DEFAULTS = DeviceDefaults(
@@ -68,6 +70,7 @@ GPU_DEFAULTS = DeviceDefaults(
     loss_vocabulary=32768,
     recency_share=0.0,
     context_share=1.0,
+    weight_decay=0.05,
     checkpoint_every=500,
 )
 
@@ -422,6 +425,14 @@ class TrainSettings(Settings):
         unset=f"{by_device('context_share')}; 1.0 with --init",
         least=0,
         most=1,
+    )
+    weight_decay: float | None = setting(
+        None,
+        "how strongly the draft's matrices are pulled towards zero; a short run on few answers "
+        "needs much more than a long one",
+        unset=f"{by_device('weight_decay')}; 0.05 with --init",
+        least=0,
+        most=100,
     )
     seed: int | None = setting(None, "the random seed", unset="0", least=0, most=2**63 - 1)
     activation_checkpointing: bool = setting(

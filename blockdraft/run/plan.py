@@ -14,7 +14,6 @@ from blockdraft.budget import Goal
 from blockdraft.config import (
     DEFAULT_LENGTH,
     DEFAULT_TARGET,
-    INIT_LEARNING_RATE_FACTOR,
     DraftSettings,
     FeatureSettings,
     Options,
@@ -183,10 +182,7 @@ def resolve_training(
         if init is not None:
             if settings.recency_share:
                 raise InputError("--recency-share starts a new draft. Remove it, or --init.")
-            learning_rate = recipe.learning_rate * INIT_LEARNING_RATE_FACTOR
-            recipe = replace(
-                recipe, learning_rate=learning_rate, recency_share=0.0, context_share=1.0
-            )
+            recipe = recipe.for_adapting()
         setup = Setup(config, replace(recipe, **recipe_flags), init_name, mix)
         goal = Goal()
     every = settings.checkpoint_every or defaults_for(on_gpu).checkpoint_every

@@ -13,7 +13,6 @@ from blockdraft.train.student import Student
 WARMUP_STEPS = 10
 DECAY_SHARE = 0.6
 MOMENTUM = 0.75
-WEIGHT_DECAY = 0.05
 ITERATIONS = 4
 LOW_POLE = 0.03  # in units of the Gram matrix's mean eigenvalue
 HIGH_POLE = 3.0
@@ -77,8 +76,10 @@ class Muon(torch.optim.Optimizer):
     torch's own Muon always iterates in bf16, which most CPUs emulate very slowly.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], lr: float, in_bf16: bool = False) -> None:
-        super().__init__(groups, {"lr": lr, "scale": 1.0})
+    def __init__(
+        self, groups: list[dict[str, Any]], lr: float, weight_decay: float, in_bf16: bool = False
+    ) -> None:
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "scale": 1.0})
         self.in_bf16 = in_bf16
         for group in self.param_groups:
             for weight in group["params"]:
@@ -96,7 +97,7 @@ class Muon(torch.optim.Optimizer):
             for owner, (weight, group) in enumerate(matrices):
                 update = split_like(ranks.broadcast(updates[owner], owner), weight)
                 size = 0.2 * max(weight.shape) ** 0.5 * group["scale"]  # AdamW's usual RMS
-                weight.mul_(1 - group["lr"] * WEIGHT_DECAY)
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update, alpha=group["lr"] * size)
 
     def _nesterov(self, weight: Any) -> Tensor:
@@ -105,7 +106,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def make_optimizers(
-    student: Student, weights: dict[str, Tensor], lr: float
+    student: Student, weights: dict[str, Tensor], lr: float, weight_decay: float
 ) -> list[torch.optim.Optimizer]:
     """For the student's parameters, or the back end's copies of them under the same names."""
     roles = {f"draft.{name}": role for name, role in student.draft.parameter_roles().items()}
@@ -124,6 +125,6 @@ def make_optimizers(
             scale = max(scale, float(student.initial_rms[name] / USUAL_RMS))
         matrices.append({"params": [weight], "scale": scale})
     return [
-        Muon(matrices, lr, student.in_bf16),
+        Muon(matrices, lr, weight_decay, student.in_bf16),
         torch.optim.AdamW(others, lr, betas=(0.9, 0.95), weight_decay=0.0),
     ]

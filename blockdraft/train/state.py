@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import Any
 
 from blockdraft.budget import Goal
-from blockdraft.config import defaults_for
+from blockdraft.config import INIT_LEARNING_RATE_FACTOR, defaults_for
 from blockdraft.draft.config import DraftConfig
 from blockdraft.eval.results import Validation
 from blockdraft.formats.dflash import config_from_json, config_to_json
@@ -20,6 +20,7 @@ class Recipe:
     seed: int
     recency_share: float = 0.0
     context_share: float = 1.0
+    weight_decay: float = 0.05
 
     @classmethod
     def default(cls, on_gpu: bool) -> "Recipe":
@@ -32,6 +33,14 @@ class Recipe:
             seed=0,
             recency_share=usual.recency_share,
             context_share=usual.context_share,
+            weight_decay=usual.weight_decay,
+        )
+
+    def for_adapting(self) -> "Recipe":
+        """With smaller steps, and without the aids for a new draft, which would make it forget."""
+        learning_rate = self.learning_rate * INIT_LEARNING_RATE_FACTOR
+        return Recipe(
+            self.global_batch, self.anchors, learning_rate, self.loss_vocabulary, self.seed
         )
 
 
@@ -62,6 +71,7 @@ class Setup:
             "seed": self.recipe.seed,
             "recency_share": self.recipe.recency_share,
             "context_share": self.recipe.context_share,
+            "weight_decay": self.recipe.weight_decay,
         }
         if self.init:
             settings["init"] = self.init
@@ -121,6 +131,7 @@ class TrainState:
             seed=settings["seed"],
             recency_share=settings.get("recency_share", 0.0),
             context_share=settings.get("context_share", 1.0),
+            weight_decay=settings.get("weight_decay", 0.05),
         )
         config = config_from_json(stored["draft"], where)
         return cls(

@@ -117,7 +117,9 @@ class Trainer:
         accelerator = execution.accelerator or Accelerator(cpu=self.device.type == "cpu")
         self.backend = make_backend(self.student, accelerator, execution.launch)
         weights = self.backend.weights
-        self.optimizers = make_optimizers(self.student, weights, self.recipe.learning_rate)
+        self.optimizers = make_optimizers(
+            self.student, weights, self.recipe.learning_rate, self.recipe.weight_decay
+        )
         if isinstance(start, Checkpoint):
             start.restore_optimizers(weights, self.optimizers)
 

@@ -70,9 +70,9 @@ def test_muon_follows_that_of_torch(shape, monkeypatch):
     torch.manual_seed(0)
     start = torch.randn(shape)
     ours, theirs = (start.clone().requires_grad_() for _ in range(2))
-    options = {"weight_decay": 0.05, "momentum": optimizer.MOMENTUM, "ns_steps": 4}
+    options = {"weight_decay": 1.5, "momentum": optimizer.MOMENTUM, "ns_steps": 4}
     optimizers = (
-        Muon([{"params": [ours]}], 0.1),
+        Muon([{"params": [ours]}], 0.1, weight_decay=1.5),
         torch.optim.Muon([theirs], 0.1, adjust_lr_fn="match_rms_adamw", **options),
     )
     for gradient in torch.randn(5, *shape):
