@@ -44,6 +44,7 @@ class DeviceDefaults:
     recency_share: float
     context_share: float
     weight_decay: float
+    feature_loss: float
     checkpoint_every: int
 
 
@@ -58,6 +59,7 @@ CPU_DEFAULTS = DeviceDefaults(
     recency_share=0.67,
     context_share=0.08,
     weight_decay=1.5,
+    feature_loss=6.0,
     checkpoint_every=250,
 )
 GPU_DEFAULTS = DeviceDefaults(
@@ -71,6 +73,7 @@ GPU_DEFAULTS = DeviceDefaults(
     recency_share=0.0,
     context_share=1.0,
     weight_decay=0.05,
+    feature_loss=0.0,
     checkpoint_every=500,
 )
 
@@ -431,6 +434,14 @@ class TrainSettings(Settings):
         "how strongly the draft's matrices are pulled towards zero; a short run on few answers "
         "needs much more than a long one",
         unset=f"{by_device('weight_decay')}; 0.05 with --init",
+        least=0,
+        most=100,
+    )
+    feature_loss: float | None = setting(
+        None,
+        "the weight of a second loss, under which each slot also predicts the target's hidden "
+        "state at the last of --target-layer-ids",
+        unset=f"{by_device('feature_loss')}; 0.0 with --init",
         least=0,
         most=100,
     )

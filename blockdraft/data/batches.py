@@ -13,6 +13,7 @@ from blockdraft import ranks
 from blockdraft.data.domains import Mixture
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
+from blockdraft.target.trace import Trace
 
 TOKENS_PER_PASS = 16_384  # with padding; a longer sequence goes alone
 NEAR_POSITIONS = 3  # before each anchor, which a sample of the context always holds
@@ -53,18 +54,24 @@ class Batch(NamedTuple):
     trained: Tensor  # [batch, anchors, guesses]: false for padding and past the answer's end
     top_ids: Tensor  # [batch, anchors, guesses, top]: the target's likeliest tokens
     top_logits: Tensor  # [batch, anchors, guesses, top]
+    future: Tensor  # [batch, anchors, guesses, channels]: features from where those logits are
 
     @classmethod
-    def of(cls, item: Anchored, features: Tensor, top_ids: Tensor, top_logits: Tensor) -> "Batch":
-        """One sample's tensors, without the batch axis. `stack` adds it."""
-        context = torch.arange(len(features))
-        if item.context is not None:
-            context = item.context
-            features = features[context]
+    def of(cls, item: Anchored, trace: Trace, future_channels: int = 0) -> "Batch":
+        """One sample's tensors, without the batch axis. `stack` adds it.
+
+        The trace has features from position 0 on, and logits by anchor and guess. `future` takes
+        this many of the features' last channels.
+        """
+        features, top_ids, top_logits = trace
         positions, trained = item.logit_positions(guesses=top_ids.shape[1])
         previous = item.sample.ids[positions]
-        by_anchor = item.anchors, item.remaining, previous, trained, top_ids, top_logits
-        return cls(features, context, *by_anchor)
+        future = features[positions, features.shape[1] - future_channels :]
+        by_anchor = item.anchors, item.remaining, previous, trained, top_ids, top_logits, future
+        if item.context is not None:
+            return cls(features[item.context], item.context, *by_anchor)
+        features = features[: item.anchors[-1]]
+        return cls(features, torch.arange(len(features)), *by_anchor)
 
     @classmethod
     def stack(cls, rows: Sequence["Batch"], device: torch.device) -> "Batch":
@@ -131,7 +138,9 @@ def micro_batches(items: Sequence[Anchored], size: int) -> list[list[Anchored]]:
     return groups
 
 
-def collate(items: Sequence[Anchored], features: Features, guesses: int) -> Batch:
+def collate(
+    items: Sequence[Anchored], features: Features, guesses: int, future_channels: int = 0
+) -> Batch:
     """Fetch the target's features and logits for these samples, and pad them to one batch."""
     # A rank with nothing to do still makes the pass, on an anchor that trains nothing.
     padding = Anchored(Sample(torch.tensor([0, 0]), 1), torch.tensor([1]))
@@ -149,6 +158,6 @@ def collate(items: Sequence[Anchored], features: Features, guesses: int) -> Batc
 
     parts = []
     for item, index, trace in zip(items, indices, traces, strict=True):
-        context = trace.features[: item.anchors[-1]]
-        parts.append(Batch.of(item, context, trace.top_ids[index], trace.top_logits[index]))
+        by_guess = Trace(trace.features, trace.top_ids[index], trace.top_logits[index])
+        parts.append(Batch.of(item, by_guess, future_channels))
     return Batch.stack(parts, features.target.device)

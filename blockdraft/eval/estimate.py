@@ -13,7 +13,7 @@ from blockdraft.eval.measure import Measured, domain_results
 from blockdraft.eval.replay import replay_answer
 from blockdraft.inference.sequence import Request, Sequence
 from blockdraft.target.adapter import Target
-from blockdraft.target.trace import traces
+from blockdraft.target.trace import Trace, traces
 
 PROBED = 8  # tokens of each answer that are compared with the target's own choice
 
@@ -34,7 +34,7 @@ def teacher_forced(draft: Draft, target: Target, sample: Sample) -> Replayed:
     if len(item.anchors):
         positions, _ = item.logit_positions(draft.config.guesses)
         logged = ids[positions + 1][..., None]  # in place of the target's likeliest tokens
-        row = Batch.of(item, trace.features, logged, torch.zeros(logged.shape))
+        row = Batch.of(item, Trace(trace.features, logged, torch.zeros(logged.shape)))
         produced = replay_answer(draft, target, Batch.stack([row], target.device))
     request = Request(sample.prompt, len(sample.answer))
     answer = Sequence(request, remaining_tokens=0, tokens=sample.answer, produced=produced)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 from blockdraft.data.batches import Anchored, Batch
 
@@ -16,6 +17,11 @@ def slot_weights(guesses: int) -> Tensor:
     """Later guesses count only if earlier ones stand, so they weigh less (the DFlash paper)."""
     decay = 1 + 3 * (guesses + 1) / 8
     return torch.exp(-torch.arange(guesses) / decay)
+
+
+def trained_weights(trained: Tensor) -> Tensor:
+    """[batch, anchors, guesses] -> [trained slots]"""
+    return slot_weights(trained.shape[-1]).to(trained.device).expand(trained.shape)[trained]
 
 
 def total_weight(items: list[Anchored], guesses: int) -> float:
@@ -36,8 +42,13 @@ def soft_labels(batch: Batch, shortlist: Tensor) -> tuple[Tensor, Tensor]:
     labels = torch.searchsorted(shortlist, top_ids).clamp(max=len(shortlist) - 1)
     probabilities = (batch.top_logits[trained] / TEACHER_TEMPERATURE).softmax(dim=-1)
     probabilities = probabilities * (shortlist[labels] == top_ids)
-    weights = slot_weights(trained.shape[-1]).to(trained.device).expand(trained.shape)[trained]
-    return labels, probabilities * weights[:, None]
+    return labels, probabilities * trained_weights(trained)[:, None]
+
+
+def regression_loss(predicted: Tensor, features: Tensor, trained: Tensor) -> Tensor:
+    """The weighted sum of squared errors against normed features. [trained slots, hidden] twice"""
+    errors = predicted.float() - rms_norm(features.float(), features.shape[-1:], eps=1e-6)
+    return (errors.square().mean(dim=-1) * trained_weights(trained)).sum()
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, mass: Tensor) -> Tensor:

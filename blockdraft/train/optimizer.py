@@ -109,7 +109,7 @@ def make_optimizers(
     student: Student, weights: dict[str, Tensor], lr: float, weight_decay: float
 ) -> list[torch.optim.Optimizer]:
     """For the student's parameters, or the back end's copies of them under the same names."""
-    roles = {f"draft.{name}": role for name, role in student.draft.parameter_roles().items()}
+    roles = student.parameter_roles()
     table = student.target.embedding
     embedding_rms = float(table[:: max(1, len(table) // 4096)].float().square().mean().sqrt())
     matrices = []

@@ -21,6 +21,7 @@ class Recipe:
     recency_share: float = 0.0
     context_share: float = 1.0
     weight_decay: float = 0.05
+    feature_loss: float = 0.0
 
     @classmethod
     def default(cls, on_gpu: bool) -> "Recipe":
@@ -34,6 +35,7 @@ class Recipe:
             recency_share=usual.recency_share,
             context_share=usual.context_share,
             weight_decay=usual.weight_decay,
+            feature_loss=usual.feature_loss,
         )
 
     def for_adapting(self) -> "Recipe":
@@ -72,6 +74,7 @@ class Setup:
             "recency_share": self.recipe.recency_share,
             "context_share": self.recipe.context_share,
             "weight_decay": self.recipe.weight_decay,
+            "feature_loss": self.recipe.feature_loss,
         }
         if self.init:
             settings["init"] = self.init
@@ -132,6 +135,7 @@ class TrainState:
             recency_share=settings.get("recency_share", 0.0),
             context_share=settings.get("context_share", 1.0),
             weight_decay=settings.get("weight_decay", 0.05),
+            feature_loss=settings.get("feature_loss", 0.0),
         )
         config = config_from_json(stored["draft"], where)
         return cls(

@@ -1,7 +1,9 @@
 """A draft as it is trained, with aids that fold into standard weights when it is saved.
 
 The aids are a scale for each channel of the features, codebooks that are maps of the embedding, and
-a shortlist of common tokens over which the loss takes its softmax.
+a shortlist of common tokens over which the loss takes its softmax. With a feature loss, a linear
+layer also maps each slot to the target's features there, and is dropped on save. A feature says far
+more than a token does, so the draft learns more from each answer.
 """
 
 from functools import cached_property
@@ -18,14 +20,20 @@ from blockdraft.quant.linear import QuantizedLinear
 from blockdraft.quant.storage import as_stored
 from blockdraft.target.adapter import Target
 from blockdraft.train.codebook import FactoredCodebook, WhitenedEmbedding
-from blockdraft.train.loss import distillation_loss, soft_labels
+from blockdraft.train.loss import distillation_loss, regression_loss, soft_labels
 
 FIRST_LOGIT_SCALE = 0.3  # a tied LM head answers the mask with very large logits
+REGRESSION = "regression.weight"
 
 
 class Student(nn.Module):
     def __init__(
-        self, config: DraftConfig, target: Target, loss_vocabulary: int, in_bf16: bool
+        self,
+        config: DraftConfig,
+        target: Target,
+        loss_vocabulary: int,
+        in_bf16: bool,
+        feature_loss: float = 0.0,
     ) -> None:
         """`initialization.initialize` or `restore` then fits it to a run."""
         super().__init__()
@@ -42,6 +50,12 @@ class Student(nn.Module):
             assert self.embedding is not None
             self.codebooks[name] = FactoredCodebook(self.embedding, table.embedding_dim)
             self.draft.set_submodule(name, self.codebooks[name])
+
+        self.feature_loss = feature_loss  # its weight
+        self.future_channels = config.hidden_size if feature_loss else 0  # that a batch must hold
+        self.regression: nn.Linear | None = None
+        if feature_loss:
+            self.regression = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
 
         # The layers and the head start by adding nothing.
         for weight in self.draft.parameters_with(
@@ -90,7 +104,16 @@ class Student(nn.Module):
             return draft.scale_logits(states @ lm_head_weight.T)
 
         loss, guesses = distillation_loss(logits, hidden, queries, keys, labels, mass)
+        if self.regression is not None:
+            future = batch.future[batch.trained] * self.feature_scale[-self.future_channels :]
+            error = regression_loss(self.regression(hidden), future, batch.trained)
+            # Only its gradient is added, so that the logged loss stays a cross-entropy.
+            loss = loss + self.feature_loss * (error - error.detach())
         return loss, self.shortlist[guesses]
+
+    def parameter_roles(self) -> dict[str, Role]:
+        roles = {f"draft.{name}": role for name, role in self.draft.parameter_roles().items()}
+        return roles | {REGRESSION: Role.HEAD_PROJECTION}
 
     @cached_property
     def _lm_head_weight(self) -> Tensor:
@@ -104,6 +127,7 @@ class Student(nn.Module):
     def folded(self, weights: dict[str, Tensor]) -> Draft:
         """The same function in standard weights, from this module's unsharded parameters."""
         tensors = {name.removeprefix("draft."): weight for name, weight in weights.items()}
+        tensors.pop(REGRESSION, None)
         tensors["fc.weight"] = tensors["fc.weight"] * self.feature_scale.to(tensors["fc.weight"])
         for name, codebook in self.codebooks.items():
             projection = tensors.pop(f"{name}.projection.weight")

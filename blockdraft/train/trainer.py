@@ -102,7 +102,11 @@ class Trainer:
 
         torch.manual_seed(self.recipe.seed)
         self.student = Student(
-            state.setup.config, features.target, self.recipe.loss_vocabulary, execution.in_bf16
+            state.setup.config,
+            features.target,
+            self.recipe.loss_vocabulary,
+            execution.in_bf16,
+            self.recipe.feature_loss,
         )
         self.student.draft.recompute = execution.recompute
         execution.quantization.apply(self.student.draft)
@@ -264,7 +268,7 @@ class Trainer:
         )
 
     def collate(self, items: list[Anchored]) -> Batch:
-        return collate(items, self.features, self.guesses)
+        return collate(items, self.features, self.guesses, self.student.future_channels)
 
     def _micro_batches(self, items: list[Anchored]) -> list[list[Anchored]]:
         return micro_batches(items, self.execution.micro_batch)

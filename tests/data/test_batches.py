@@ -15,6 +15,16 @@ def test_slots_learn_from_the_row_before_them_and_never_past_the_answer(tmp_path
     torch.testing.assert_close(batch.top_logits[0, 0, :2], top.values, atol=1e-4, rtol=1e-4)
 
 
+def test_a_slots_future_is_the_last_tap_where_its_logits_are(tmp_path):
+    model, sample = tiny.model(), tiny.sample(5, 9)
+    features = tiny.features(tiny.student(tiny.target(model)), tmp_path)
+    item = Anchored(sample, torch.tensor([5, 9]), context=torch.tensor([0, 4, 8]))
+    batch = collate([item], features, 3, model.config.hidden_size)
+    states = model(sample.ids[None], output_hidden_states=True).hidden_states
+    expected = states[features.taps[-1] + 1][0, torch.tensor([[5, 6, 7], [9, 10, 11]])]
+    torch.testing.assert_close(batch.future[0], expected.bfloat16())
+
+
 def test_an_epoch_visits_each_sample_once_with_fresh_anchors_in_its_answer():
     samples = [tiny.sample(4, 30, seed) for seed in range(6)]
     epochs = [

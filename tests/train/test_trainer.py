@@ -110,3 +110,22 @@ def test_the_rate_does_not_depend_on_the_count_of_steps_before_it_falls():
         < learning_rate_factor(40, 100)
         == 1
     )
+
+
+def test_the_feature_loss_adds_to_the_gradient_and_stays_out_of_the_draft(tmp_path):
+    target = tiny.target()
+    drawn = [Anchored(tiny.sample(3, 9), torch.arange(3, 7))]
+    losses = []
+    gradients = []
+    drafts = []
+    for weight in (0.0, 1.0, 3.0):
+        recipe = Recipe(4, 4, 0.02, tiny.VOCABULARY, 0, feature_loss=weight)
+        trainer = tiny.trainer(target, [drawn[0].sample], recipe, tmp_path)
+        losses.append(trainer.gradients(drawn)[0])
+        gradients.append(trainer.student.draft.norm.weight.grad)
+        drafts.append(trainer.student.folded(trainer.backend.weights).state_dict())
+    without, once, thrice = gradients
+    assert (once - without).norm() > 0.01 * without.norm()
+    torch.testing.assert_close(thrice - without, 3 * (once - without), atol=1e-4, rtol=1e-3)
+    assert losses[2] == losses[0]
+    torch.testing.assert_close(drafts[2], drafts[0])
