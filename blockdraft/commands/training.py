@@ -14,7 +14,7 @@ from blockdraft.run.report import ReportStage
 from blockdraft.run.train import TrainStage
 from blockdraft.sources.reading import STANDARD_LIBRARY
 
-PREPARE_SHARE = 0.45  # of a run's budget
+PREPARE_SHARE = 0.55  # of a run's budget
 
 
 def run(options: Options, started: float) -> None:
