@@ -83,7 +83,10 @@ class FusedLayer:
             key_weight = attention.k_norm.weight.expand(self.kv_heads, 1, -1)
             self.qk_norm_weight = torch.cat([query_weight, key_weight])
             self.qk_norm_eps = attention.q_norm.variance_epsilon
-        del source.self_attn, source.mlp  # so that the weights are never held twice
+        # The weights must never be held twice, and a deleted module can linger in a cycle.
+        attention.to("meta")
+        mlp.to("meta")
+        del source.self_attn, source.mlp
 
     def __call__(self, states: Tensor, cos: Tensor, sin: Tensor, shared: Pass) -> Tensor:
         batch, width, _ = states.shape
