@@ -45,6 +45,7 @@ class DeviceDefaults:
     context_share: float
     weight_decay: float
     feature_loss: float
+    slot_decay: float
     checkpoint_every: int
 
 
@@ -60,6 +61,7 @@ CPU_DEFAULTS = DeviceDefaults(
     context_share=0.08,
     weight_decay=1.5,
     feature_loss=6.0,
+    slot_decay=1.3,
     checkpoint_every=250,
 )
 GPU_DEFAULTS = DeviceDefaults(
@@ -74,6 +76,7 @@ GPU_DEFAULTS = DeviceDefaults(
     context_share=1.0,
     weight_decay=0.05,
     feature_loss=0.0,
+    slot_decay=1.0,
     checkpoint_every=500,
 )
 
@@ -444,6 +447,14 @@ class TrainSettings(Settings):
         unset=f"{by_device('feature_loss')}; 0.0 with --init",
         least=0,
         most=100,
+    )
+    slot_decay: float | None = setting(
+        None,
+        "how fast a guess's weight in the loss falls along the block: 1 as in the DFlash paper, "
+        "and 0 not at all",
+        unset=f"{by_device('slot_decay')}; 1.0 with --init",
+        least=0,
+        most=10,
     )
     seed: int | None = setting(None, "the random seed", unset="0", least=0, most=2**63 - 1)
     activation_checkpointing: bool = setting(

@@ -13,42 +13,35 @@ TEACHER_TEMPERATURE = 0.5  # sharpened, since a guess is accepted for being the 
 LOGITS_PER_CHUNK = {"cpu": 2**20, "cuda": 2**27}
 
 
-def slot_weights(guesses: int) -> Tensor:
+def slot_weights(guesses: int, decay: float = 1.0) -> Tensor:
     """Later guesses count only if earlier ones stand, so they weigh less (the DFlash paper)."""
-    decay = 1 + 3 * (guesses + 1) / 8
-    return torch.exp(-torch.arange(guesses) / decay)
+    gamma = 1 + 3 * (guesses + 1) / 8
+    return torch.exp(-decay * torch.arange(guesses) / gamma)
 
 
-def trained_weights(trained: Tensor) -> Tensor:
-    """[batch, anchors, guesses] -> [trained slots]"""
-    return slot_weights(trained.shape[-1]).to(trained.device).expand(trained.shape)[trained]
-
-
-def total_weight(items: list[Anchored], guesses: int) -> float:
+def total_weight(items: list[Anchored], weights: Tensor) -> float:
     """Of all guesses that lie within their answers."""
-    weights = slot_weights(guesses)
     total = 0.0
     for item in items:
-        _, trained = item.logit_positions(guesses)
+        _, trained = item.logit_positions(guesses=len(weights))
         total += float((trained * weights).sum())
     return total
 
 
 def soft_labels(batch: Batch, shortlist: Tensor) -> tuple[Tensor, Tensor]:
-    """The target's likeliest tokens as indices into the sorted shortlist, and their weighted
+    """The target's likeliest tokens as indices into the sorted shortlist, and their
     probabilities. A token that the shortlist lacks gets none. [trained slots, top] each"""
     trained = batch.trained
     top_ids = batch.top_ids[trained]
     labels = torch.searchsorted(shortlist, top_ids).clamp(max=len(shortlist) - 1)
     probabilities = (batch.top_logits[trained] / TEACHER_TEMPERATURE).softmax(dim=-1)
-    probabilities = probabilities * (shortlist[labels] == top_ids)
-    return labels, probabilities * trained_weights(trained)[:, None]
+    return labels, probabilities * (shortlist[labels] == top_ids)
 
 
-def regression_loss(predicted: Tensor, features: Tensor, trained: Tensor) -> Tensor:
-    """The weighted sum of squared errors against normed features. [trained slots, hidden] twice"""
+def squared_errors(predicted: Tensor, features: Tensor) -> Tensor:
+    """Each row's mean, against the normed features. [rows, hidden] twice"""
     errors = predicted.float() - rms_norm(features.float(), features.shape[-1:], eps=1e-6)
-    return (errors.square().mean(dim=-1) * trained_weights(trained)).sum()
+    return errors.square().mean(dim=-1)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, mass: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ class Recipe:
     context_share: float = 1.0
     weight_decay: float = 0.05
     feature_loss: float = 0.0
+    slot_decay: float = 1.0
 
     @classmethod
     def default(cls, on_gpu: bool) -> "Recipe":
@@ -36,6 +37,7 @@ class Recipe:
             context_share=usual.context_share,
             weight_decay=usual.weight_decay,
             feature_loss=usual.feature_loss,
+            slot_decay=usual.slot_decay,
         )
 
     def for_adapting(self) -> "Recipe":
@@ -75,6 +77,7 @@ class Setup:
             "context_share": self.recipe.context_share,
             "weight_decay": self.recipe.weight_decay,
             "feature_loss": self.recipe.feature_loss,
+            "slot_decay": self.recipe.slot_decay,
         }
         if self.init:
             settings["init"] = self.init
@@ -136,6 +139,7 @@ class TrainState:
             context_share=settings.get("context_share", 1.0),
             weight_decay=settings.get("weight_decay", 0.05),
             feature_loss=settings.get("feature_loss", 0.0),
+            slot_decay=settings.get("slot_decay", 1.0),
         )
         config = config_from_json(stored["draft"], where)
         return cls(

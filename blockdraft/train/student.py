@@ -20,7 +20,7 @@ from blockdraft.quant.linear import QuantizedLinear
 from blockdraft.quant.storage import as_stored
 from blockdraft.target.adapter import Target
 from blockdraft.train.codebook import FactoredCodebook, WhitenedEmbedding
-from blockdraft.train.loss import distillation_loss, regression_loss, soft_labels
+from blockdraft.train.loss import distillation_loss, slot_weights, soft_labels, squared_errors
 
 FIRST_LOGIT_SCALE = 0.3  # a tied LM head answers the mask with very large logits
 REGRESSION = "regression.weight"
@@ -34,6 +34,7 @@ class Student(nn.Module):
         loss_vocabulary: int,
         in_bf16: bool,
         feature_loss: float = 0.0,
+        slot_decay: float = 1.0,
     ) -> None:
         """`initialization.initialize` or `restore` then fits it to a run."""
         super().__init__()
@@ -51,6 +52,7 @@ class Student(nn.Module):
             self.codebooks[name] = FactoredCodebook(self.embedding, table.embedding_dim)
             self.draft.set_submodule(name, self.codebooks[name])
 
+        self.slot_weights = slot_weights(config.guesses, slot_decay)  # on the host
         self.feature_loss = feature_loss  # its weight
         self.future_channels = config.hidden_size if feature_loss else 0  # that a batch must hold
         self.regression: nn.Linear | None = None
@@ -90,7 +92,9 @@ class Student(nn.Module):
         context = draft.context(batch.features, batch.positions)
         states = draft(self.target.embedding, batch.anchor_tokens, batch.anchors, context)
         hidden = states[batch.trained]  # [slots, hidden]
-        labels, mass = soft_labels(batch, self.shortlist)
+        weights = self.slot_weights.to(hidden.device).expand(batch.trained.shape)[batch.trained]
+        labels, probabilities = soft_labels(batch, self.shortlist)
+        mass = probabilities * weights[:, None]
 
         lm_head_weight = self._lm_head_weight
         if draft.head is None:
@@ -106,7 +110,7 @@ class Student(nn.Module):
         loss, guesses = distillation_loss(logits, hidden, queries, keys, labels, mass)
         if self.regression is not None:
             future = batch.future[batch.trained] * self.feature_scale[-self.future_channels :]
-            error = regression_loss(self.regression(hidden), future, batch.trained)
+            error = (squared_errors(self.regression(hidden), future) * weights).sum()
             # Only its gradient is added, so that the logged loss stays a cross-entropy.
             loss = loss + self.feature_loss * (error - error.detach())
         return loss, self.shortlist[guesses]

@@ -107,6 +107,7 @@ class Trainer:
             self.recipe.loss_vocabulary,
             execution.in_bf16,
             self.recipe.feature_loss,
+            self.recipe.slot_decay,
         )
         self.student.draft.recompute = execution.recompute
         execution.quantization.apply(self.student.draft)
@@ -225,7 +226,7 @@ class Trainer:
         Returns that loss, and how many blocks got their first 0, 1, 2 and more guesses right.
         """
         # Every rank draws the whole batch, so it knows the divisor without asking the others.
-        divisor = total_weight(drawn, self.guesses) or 1
+        divisor = total_weight(drawn, self.student.slot_weights) or 1
         mean_loss = torch.zeros(1, device=self.device)
         reached = torch.zeros(1 + self.guesses, device=self.device)
         thresholds = torch.arange(1 + self.guesses, device=self.device)

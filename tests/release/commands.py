@@ -15,6 +15,11 @@ LIVE = ("--features", "live")
 SHORT = ("--max-new-tokens", 12)
 STEPS = 16
 TRAINING = ("--steps", STEPS, "--checkpoint-every", 8, "--global-batch", 4)
+# What the release did by default, in the flags that came later.
+RELEASED_RECIPE = (
+    *("--draft-mlp-size", 24, "--learning-rate", 2e-3, "--weight-decay", 0.05),
+    *("--recency-share", 0, "--context-share", 1, "--feature-loss", 0, "--slot-decay", 1),
+)
 SOURCES = {"prompts": "inputs/counting.jsonl", "repository": "inputs/repository"}
 SAMPLED = ("--temperature", 0.9, "--top-p", 0.95, "--top-k", 40, "--seed", 7)
 FILTERED = ("--temperature", 1.2, "--min-p", 0.05, "--repetition-penalty", 1.3)  # and no seed

@@ -30,7 +30,8 @@ def succeed(*arguments):
 
 def with_released_shape(command, *arguments):
     """The default MLP is narrower than the release's, and shapes are compared."""
-    succeed(command, *arguments, *(("--draft-mlp-size", 24) if command == "run" else ()))
+    shape = () if command == "prepare" else ("--draft-mlp-size", 24)
+    succeed(command, *arguments, *shape)
 
 
 @pytest.fixture(scope="module")

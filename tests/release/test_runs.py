@@ -51,7 +51,7 @@ def test_unfinished_data_continues_to_what_the_release_made_in_one_go(source, cl
 def test_a_feature_cache_is_found_and_not_written_again(cli, root):
     run = root / "cached"
     before = stamps(run / "features")
-    cli(*commands.train(), "--out", run)
+    cli(*commands.train(*commands.RELEASED_RECIPE), "--out", run)
     assert stamps(run / "features") == before
     expected = losses(root / "expected/cached.jsonl")
     assert losses(run / "metrics.jsonl") == pytest.approx(expected, rel=5e-3)
@@ -109,7 +109,7 @@ def test_an_adapted_run_continues_under_train_without_its_first_draft(cli, root)
 
 def test_train_picks_up_the_domains_and_the_block_size_of_prepare(cli, root):
     run = root / "domains"
-    cli(*commands.train(), "--out", run)
+    cli(*commands.train(*commands.RELEASED_RECIPE), "--out", run)
     recorded = stored.read_json(run / "run.json")["train"]
     assert list(recorded["validation"]) == [str(run), str(run / "source-2"), str(root / "finished")]
     assert recorded["block_size"] == 3
