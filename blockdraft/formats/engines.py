@@ -13,6 +13,9 @@ from blockdraft.formats.gguf_file import ROPE_KEYS
 SCALED_IN_VLLM = ("gemma", "gemma2", "gemma3_text")
 OLDER_FAMILIES = ("gpt2", "qwen2", *SCALED_IN_VLLM)
 TARGET_GGUF = "target.gguf"
+# On a CPU every verified token takes time, so only a few likely guesses pay. Measured in llama.cpp.
+CPU_GUESSES = 3
+CPU_LEAST_PROBABILITY = 0.6
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,12 @@ def llama_cpp_command(pairing: Pairing, draft: str) -> list[str]:
     words = ["llama-server", "-m", TARGET_GGUF, "--metrics", "-md", draft]
     guesses = str(pairing.config.guesses)
     return [*words, "--spec-type", "draft-dflash", "--spec-draft-n-max", guesses]
+
+
+def llama_cpp_cpu_command(pairing: Pairing, draft: str) -> list[str]:
+    config = pairing.config.with_guesses(min(CPU_GUESSES, pairing.config.guesses))
+    words = llama_cpp_command(replace(pairing, config=config), draft)
+    return [*words, "--spec-draft-p-min", str(CPU_LEAST_PROBABILITY)]
 
 
 def shell_line(words: list[str]) -> str:

@@ -34,6 +34,7 @@ from blockdraft.formats.engines import (
     VLLM,
     Pairing,
     ServingEngine,
+    llama_cpp_cpu_command,
     shell_line,
     speculators_objection,
 )
@@ -171,8 +172,8 @@ def export_draft(
         file = write_gguf(out, draft, origin, card, compact)
     else:
         file = write_folder(out, draft, origin, card, format)
-    command = engine.command(pairing, str(out.absolute()))
-    return Exported(file.stat().st_size, shell_line(command))
+    command = llama_cpp_cpu_command if compact else engine.command
+    return Exported(file.stat().st_size, shell_line(command(pairing, str(out.absolute()))))
 
 
 def engine_for(format: ExportFormat) -> ServingEngine:

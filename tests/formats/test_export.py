@@ -342,7 +342,8 @@ def test_an_earlier_export_outlives_a_full_disk(cli, target_folder, tmp_path, mo
 def test_a_compact_gguf_file_holds_the_shortlists_head_in_q8(cli, target_folder, tmp_path):
     draft = saved(tmp_path, target_folder, head=NARROW)
     for _ in range(2):  # the second replaces the first
-        export(cli, tmp_path, "gguf", "--compact")
+        shown = export(cli, tmp_path, "gguf", "--compact").out
+    assert "--spec-draft-n-max 3 --spec-draft-p-min 0.6" in shown
     tensors = {each.name: each for each in gguf.GGUFReader(tmp_path / "out").tensors}
     assert tensors["d2t"].data.tolist() == draft.shortlist
     assert tensors["d2t"].tensor_type.name == "I64"
