@@ -82,6 +82,13 @@ def test_flags_set_the_width_of_the_draft():
         plan("--draft-kv-heads 3")
 
 
+def test_adapting_leaves_out_what_would_make_a_draft_forget():
+    init = InitialDraft("first", tiny.config(TARGET), None)
+    recipe = plan("", init=init).train.setup.recipe
+    assert (recipe.context_share, recipe.weight_decay, recipe.feature_loss) == (1, 0.05, 0)
+    assert plan("--weight-decay 2", init=init).train.setup.recipe.weight_decay == 2
+
+
 def test_only_a_new_draft_starts_with_recency_heads():
     init = InitialDraft("first", tiny.config(TARGET), None)
     assert plan("").train.setup.recipe.recency_share > 0
