@@ -59,8 +59,8 @@ def prepared(tmp_path_factory, target_folder, prompts):
 def trained(tmp_path_factory, prepared):
     """A run folder with a draft that has learned its training answers. Read it, or copy it."""
     out = shutil.copytree(prepared, tmp_path_factory.mktemp("trained") / "run")
-    flags = "--steps", 150, "--block-size", 4, "--global-batch", 8
-    assert in_process("train", "--out", out, *flags) == 0
+    flags = "--steps", 150, "--block-size", 4, "--global-batch", 8, "--learning-rate", 2e-3
+    assert in_process("train", "--out", out, *flags, *tiny.MEMORIZING) == 0
     return out
 
 

@@ -29,6 +29,11 @@ from blockdraft.train.trainer import Execution, Trainer
 SPECIAL = ["<|end|>", "<|start|>", "<|spare|>"]
 VOCABULARY = 256 + len(SPECIAL)
 END = 256
+# The default recipe keeps a draft from learning its answers by heart. These flags let it.
+MEMORIZING = (
+    *("--context-share", 1, "--feature-loss", 0, "--weight-decay", 0.05, "--slot-decay", 1),
+    *("--draft-mlp-size", 24),
+)
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -88,7 +93,9 @@ def save_target(folder, **changes):
 
 
 def config(target, architecture="dflash2", block_size=4, layers=2, **changes):
-    asked = DraftSettings(architecture, block_size, layers)
+    asked = DraftSettings(
+        architecture, block_size, layers, draft_mlp_size=target.shape.mlp_size // 2
+    )
     return replace(derive_config(target.shape, asked, 0, on_gpu=False), **changes)
 
 

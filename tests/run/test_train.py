@@ -33,7 +33,7 @@ def test_a_draft_that_overfits_one_answer_has_whole_blocks_accepted(architecture
     data, out = tiny.write_jsonl(tmp_path / "one.jsonl", [{"prompt": "Hi"}]), tmp_path / "run"
     cli("prepare", "--target", target, "--data", data, "--max-new-tokens", 33, "--out", out)
     flags = "--steps", 80, "--global-batch", 1, "--block-size", 4, "--learning-rate", 0.005
-    cli("train", "--out", out, "--architecture", architecture, *flags)
+    cli("train", "--out", out, "--architecture", architecture, *flags, *tiny.MEMORIZING)
     (result,) = Speculator.from_pretrained(out / "draft").generate(["Hi"], 33, chain=True)
     assert len(set(result.tokens)) > 10
     assert sum(result.produced) / len(result.produced) >= 3.5
