@@ -160,6 +160,8 @@ def test_a_whole_run_and_eval_with_a_sharded_target_equal_those_of_one_process(
     cli, target_folder, prompts, tmp_path
 ):
     flags = "run", "--target", target_folder, "--data", prompts, "--max-new-tokens", 12, *RECIPE
+    # Recency heads have large scores, which magnify the sharded target's other rounding.
+    flags += "--recency-share", 0
     flags += "--steps", 6, "--batch-size", 2, "--max-prompts", 23, "--features", "live", "--out"
     runs = tmp_path / "one", tmp_path / "two"
     cli(*flags, runs[0])
