@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from peers import Answer, Generate, peers
+from peers import Answer, Generate, engine_peers, transformers_peers
 
 from blockdraft.config import Sampling
 from blockdraft.console import progress
@@ -112,18 +112,24 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--assistant", help="a smaller model, for assisted generation")
     parser.add_argument("--llama-cpp", nargs="+", default=[], help="servers, each as NAME=URL")
-    parser.add_argument("--only", nargs="*", help="decoders to time beside plain and default")
+    parser.add_argument("--openvino", help="the target's GGUF file, for openvino-genai")
+    parser.add_argument("--only", nargs="*", help="what to time beside plain, default and engines")
     options = parser.parse_args()
 
     corpus = read_corpus(options.corpus) if options.corpus else None
     models = Models.load(options.draft, precision="fp32", corpus=corpus)
     target = models.target
     sampling = Sampling(options.temperature)
-    decoders = ours(models) | peers(options.draft, target, options.assistant, options.llama_cpp)
+    decoders = ours(models)
+    engines = engine_peers(options.llama_cpp, options.openvino)
+    if options.only is None or set(options.only) - set(decoders) - set(engines):
+        decoders |= transformers_peers(options.draft, target, options.assistant)
     if options.only is not None:
-        if unknown := set(options.only) - set(decoders):
+        if unknown := set(options.only) - set(decoders) - set(engines):
             parser.error(f"--only takes {', '.join(decoders)}, not {min(unknown)}")
-        decoders = {name: decoders[name] for name in ("plain", "default", *options.only)}
+        chosen = {"plain", "default", *options.only}
+        decoders = {name: each for name, each in decoders.items() if name in chosen}
+    decoders |= engines
     for generate in decoders.values():  # kernels load, and planners measure their costs
         generate(Request(models.encode("Hello"), 8, sampling))
 

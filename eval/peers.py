@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import urllib3
 from transformers import AutoModelForCausalLM
@@ -13,6 +14,8 @@ from blockdraft.inference.sequence import Request
 from blockdraft.target.adapter import Target
 
 LOOKUP_TOKENS = 10  # as in transformers' docs
+OPENVINO_LOOKUP_TOKENS = 5  # both as in OpenVINO GenAI's sample
+OPENVINO_NGRAM_SIZE = 3
 
 
 class Answer(NamedTuple):
@@ -70,9 +73,30 @@ def with_llama_cpp(url: str, request: Request) -> Answer:
     return Answer(reply.json()["tokens"])
 
 
-def peers(
-    draft: str, target: Target, assistant: str | None, servers: list[str]
-) -> dict[str, Generate]:
+def with_openvino(gguf_file: str, lookup: bool) -> Generate:
+    import openvino
+    import openvino_genai
+
+    properties = {"prompt_lookup": True} if lookup else {}
+    pipeline = openvino_genai.LLMPipeline(gguf_file, "CPU", **properties)
+
+    def generate(request: Request) -> Answer:
+        config = pipeline.get_generation_config()
+        config.max_new_tokens = request.max_new_tokens
+        config.do_sample = request.sampling.temperature > 0
+        if config.do_sample:
+            config.temperature = request.sampling.temperature
+            config.rng_seed = request.seed
+        if lookup:
+            config.num_assistant_tokens = OPENVINO_LOOKUP_TOKENS
+            config.max_ngram_size = OPENVINO_NGRAM_SIZE
+        ids = openvino.Tensor(np.array([request.prompt]))
+        return Answer(pipeline.generate(ids, config).tokens[0])
+
+    return generate
+
+
+def transformers_peers(draft: str, target: Target, assistant: str | None) -> dict[str, Generate]:
     model = load(target.identity.name, target)
     generate = partial(with_transformers, model)
     found: dict[str, Generate] = {
@@ -82,7 +106,15 @@ def peers(
     }
     if assistant:
         found["assisted"] = partial(generate, assistant_model=load(assistant, target))
-    for server in servers:
+    return found
+
+
+def engine_peers(llama_cpp_servers: list[str], openvino_gguf: str | None) -> dict[str, Generate]:
+    found: dict[str, Generate] = {}
+    for server in llama_cpp_servers:
         name, _, url = server.partition("=")
         found[f"llama.cpp {name}"] = partial(with_llama_cpp, url)
+    if openvino_gguf:
+        found["openvino plain"] = with_openvino(openvino_gguf, lookup=False)
+        found["openvino lookup"] = with_openvino(openvino_gguf, lookup=True)
     return found
