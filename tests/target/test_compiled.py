@@ -129,6 +129,17 @@ def test_greedy_output_after_a_long_prompt_equals_transformers_generate():
     assert [a.tokens for a in answers] == [tiny.reference_answer(model, p, 12) for p in prompts]
 
 
+def test_prompts_that_share_a_prefix_and_a_prefill_equal_transformers_generate():
+    model = tiny.model("mistral", **FAMILIES["mistral"])
+    target = tiny.target(model)
+    assert isinstance(target.decoder, CompiledDecoder)
+    shared = tiny.ids(24).tolist()
+    prompts = [shared + tiny.ids(length, seed=length).tolist() for length in (3, 20, 21, 22, 5)]
+    engine = tiny.engine(target, tiny.draft(target), batch_size=4)
+    answers = engine.generate([Request(prompt, 8) for prompt in prompts])
+    assert [a.tokens for a in answers] == [tiny.reference_answer(model, p, 8) for p in prompts]
+
+
 @pytest.mark.parametrize(("row", "start"), [(2, 0), (0, 7)])
 def test_a_pass_outside_the_cache_is_an_error_and_no_stray_write(row, start):
     target, _ = compiled_and_exact("llama", INSTRUCTIONS[-1])
@@ -136,10 +147,13 @@ def test_a_pass_outside_the_cache_is_an_error_and_no_stray_write(row, start):
         target(tiny.ids(2)[None], Span.at(row, [start], 2, CPU), target.new_cache(2, 8))
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [("no-such-compiler", "no-such-compiler is not installed"), ("env false", "env false failed")],
+)
 def test_without_a_working_compiler_torch_runs_the_target_and_says_so(
-    compiler, monkeypatch, capsys
+    compiler, reason, monkeypatch, capsys
 ):
     monkeypatch.setenv("CXX", compiler)
     assert isinstance(tiny.target(tiny.model(head_dim=16)).decoder, FusedDecoder)
-    assert capsys.readouterr().err.count("The CPU kernels are not available") == 1
+    assert capsys.readouterr().err.count(f"The CPU kernels are not available ({reason})") == 1

@@ -5,6 +5,8 @@ used, since it needs ninja on the path.
 """
 
 import os
+import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -26,6 +28,10 @@ INSTRUCTIONS = {  # by torch's name for what the CPU has
     "AVX2": ["-mavx2", "-mfma", "-mf16c"],
     "AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
 }
+
+
+class CompileError(Exception):
+    pass
 
 
 class Matrix(Structure):
@@ -100,19 +106,20 @@ def kernels() -> CDLL | None:
     instructions = torch.backends.cpu.get_cpu_capability()
     if os.environ.get(SWITCH) == "0" or sys.platform != "linux" or instructions not in INSTRUCTIONS:
         return None
-    return load(os.environ.get("CXX", "g++"), instructions)
+    return load(os.environ.get("CXX") or "g++", instructions)
 
 
 @cache
 def load(compiler: str, instructions: str) -> CDLL | None:
     flags = [*FLAGS, *INSTRUCTIONS[instructions]]
     texts = [path.read_text() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])]
-    path = user_cache_path("blockdraft") / f"kernels-{digest(compiler, flags, texts)}.so"
+    name = digest(compiler, flags, texts, platform.libc_ver())  # containers may share the folder
+    path = user_cache_path("blockdraft") / f"kernels-{name}.so"
     try:
         if not path.exists():
             build(compiler, flags, path)
         library = CDLL(str(path))
-    except OSError as error:
+    except (OSError, CompileError) as error:
         note(
             f"The CPU kernels are not available ({first_line(error)}), so the target runs on "
             f"torch's slower ones. Name a C++ compiler in CXX, or set {SWITCH}=0."
@@ -124,10 +131,12 @@ def load(compiler: str, instructions: str) -> CDLL | None:
 
 
 def build(compiler: str, flags: list[str], path: Path) -> None:
-    if shutil.which(compiler) is None:
-        raise OSError(f"{compiler} is not installed")
+    command = shlex.split(compiler)
+    if shutil.which(command[0]) is None:
+        raise CompileError(f"{command[0]} is not installed")
     with atomic(path) as scratch:
-        command = [compiler, *flags, str(SOURCES / "kernels.cpp"), "-o", str(scratch)]
+        command += [*flags, str(SOURCES / "kernels.cpp"), "-o", str(scratch)]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode:
-            raise OSError(f"{compiler} says {result.stderr}")
+            errors = [line for line in result.stderr.splitlines() if "error" in line]
+            raise CompileError(errors[0] if errors else f"{compiler} failed")
