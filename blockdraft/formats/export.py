@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from blockdraft.config import ExportFormat, Storage
+from blockdraft.console import note
 from blockdraft.draft.config import DraftConfig, check_shapes
 from blockdraft.draft.network import Draft
 from blockdraft.draft.roles import Role
@@ -199,6 +200,8 @@ def write_gguf(out: Path, draft: Draft, origin: Origin | None, card: Card, compa
     if compact and draft.shortlist:
         lm_head = load_model(target, "auto").get_output_embeddings()
         head_rows = lm_head.weight.detach()[draft.shortlist]
+    elif compact:
+        note("This draft has no shortlist, so it keeps using the target's whole LM head.")
     remove_scratch(out.parent, out.name)
     has_mrope = "mrope_section" in rope
     gguf_file.write(out, draft, load_tokenizer(target), has_mrope, own_keys, compact, head_rows)

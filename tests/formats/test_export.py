@@ -359,6 +359,13 @@ def test_a_compact_gguf_file_holds_the_shortlists_head_in_q8(cli, target_folder,
     assert back.shortlist == draft.shortlist
 
 
+def test_compact_says_when_a_draft_has_no_shortlist(cli, target_folder, tmp_path):
+    saved(tmp_path, target_folder, head=NARROW)
+    (tmp_path / "draft/shortlist.json").unlink()
+    assert "no shortlist" in export(cli, tmp_path, "gguf", "--compact").err
+    assert "output.weight" not in {each.name for each in gguf.GGUFReader(tmp_path / "out").tensors}
+
+
 def test_compact_is_refused_for_other_formats(cli, target_folder, tmp_path):
     saved(tmp_path, target_folder)
     assert "--format gguf" in export(cli, tmp_path, "vllm", "--compact", status=2).err
