@@ -71,10 +71,17 @@ class Estimate:
         return cls(settings, size, {"target": weights * size, "context": context * size})
 
     def add_draft(
-        self, config: DraftConfig, launch: Launch, checkpoints: int, adapts: bool = False
+        self,
+        config: DraftConfig,
+        launch: Launch,
+        checkpoints: int,
+        adapts: bool = False,
+        predicts_features: bool = False,
     ) -> None:
         """Weights, gradients and momentum, each in fp32, and this many more checkpoints."""
         trained, codebooks = draft_weights(config)
+        if predicts_features:
+            trained += config.hidden_size**2
         sharded_copies = len(launch.sharded)
         full_copies = 3 - sharded_copies
         if launch.zero:

@@ -74,7 +74,13 @@ class TrainStage:
         to_write = max(1, self.settings.keep_checkpoints + 1 - existing)
         sequences = min(self.settings.micro_batch, ceil(setup.recipe.global_batch / ranks.count()))
         estimate = job.estimate(length)
-        estimate.add_draft(setup.config, job.launch, to_write, adapts=setup.init is not None)
+        estimate.add_draft(
+            setup.config,
+            job.launch,
+            to_write,
+            adapts=setup.init is not None,
+            predicts_features=setup.recipe.feature_loss > 0,
+        )
         anchors = setup.recipe.anchors
         estimate.add_activations(setup.config, sequences, anchors, length, self.recompute)
         estimate.check(job.folder.path)
