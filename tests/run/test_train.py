@@ -45,6 +45,17 @@ def test_live_and_cached_features_give_the_same_loss(train, tmp_path):
     assert losses(tmp_path / "live") == pytest.approx(losses(tmp_path / "cache"), rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    "flag",
+    ["--context-share", "--feature-loss", "--recency-share", "--slot-decay", "--weight-decay"],
+)
+def test_a_flag_of_the_recipe_reaches_the_weights(flag, train, tmp_path):
+    train("default", "--steps", 2)
+    train("changed", "--steps", 2, flag, 1)
+    one, other = (load_file(checkpoint(tmp_path / run, 2)) for run in ("default", "changed"))
+    assert not torch.equal(one["model/draft.fc.weight"], other["model/draft.fc.weight"])
+
+
 def test_a_half_written_checkpoint_is_passed_over_and_the_result_is_the_same(train, tmp_path):
     flags = "--steps", 20, "--checkpoint-every", 10
     train("whole", *flags)
