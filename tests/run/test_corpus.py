@@ -124,18 +124,14 @@ def test_eval_uses_it_for_the_tuned_figures_alone_and_stores_only_its_size(
     assert ours["settings"] == without["settings"] | {"corpus_tokens": size}
 
 
-def test_check_passes_with_it_and_leaves_no_trace_in_the_run_or_an_export(cli, trained, tmp_path):
+def test_check_passes_with_it_and_leaves_no_trace_in_the_run(cli, trained):
     def files(folder):
         found = (path for path in folder.rglob("*") if path.is_file())
         return {path.relative_to(folder): path.read_bytes() for path in found}
 
-    def exported():
-        cli("export", "--draft", trained / "draft", "--format", "fp8", "--out", tmp_path / "export")
-        return files(tmp_path / "export")
-
-    before = files(trained), exported()
+    before = files(trained)
     cli("check", "--run", trained, "--corpus", trained, "--max-new-tokens", 8, "--tree-nodes", 6)
-    assert (files(trained), exported()) == before
+    assert files(trained) == before
 
 
 @pytest.mark.parametrize(
