@@ -419,8 +419,8 @@ class TrainSettings(Settings):
     recency_share: float | None = setting(
         None,
         "the share of a new draft's first attention heads that start by reading the target's "
-        "newest hidden state",
-        unset=by_device("recency_share"),
+        "newest hidden state, rounded to whole key-value heads",
+        unset=f"{by_device('recency_share')}; 0.0 with --init",
         least=0,
         most=1,
     )
