@@ -64,15 +64,20 @@ def test_nvfp4_is_packed_and_fused_matrices_share_their_scale(cli, wide, tmp_pat
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
-def test_an_export_decodes_the_same_tokens_and_still_guesses_them(format, cli, trained, tmp_path):
-    export(cli, trained / "draft", format, tmp_path)
+def test_an_export_decodes_the_same_tokens_and_still_guesses_them(format, cli, prepared, tmp_path):
+    # Recency heads need more than these 32 channels to average out the rounding to 4 bits.
+    flags = "--steps", 150, "--block-size", 4, "--global-batch", 8, "--learning-rate", 2e-3
+    flags += *tiny.MEMORIZING, "--recency-share", 0
+    cli("train", "--out", shutil.copytree(prepared, tmp_path / "run"), *flags)
+    drafts = tmp_path / "run/draft", tmp_path / "export"
+    export(cli, drafts[0], format, drafts[1])
     prompts = [f"Count to {n}" + "!" * (n % 7) for n in range(8)]
-    speculators = (Speculator.from_pretrained(each) for each in (trained / "draft", tmp_path))
+    speculators = (Speculator.from_pretrained(each) for each in drafts)
     whole, packed = (speculator.generate(prompts, 16, chain=True) for speculator in speculators)
     assert [result.tokens for result in whole] == [result.tokens for result in packed]
     passes = [sum(len(result.produced) for result in results) for results in (whole, packed)]
     assert passes[1] < 1.3 * passes[0] < 8 * 15
-    cli("eval", "--run", trained, "--draft", tmp_path, "--max-new-tokens", 4)
+    cli("eval", "--run", tmp_path / "run", "--draft", drafts[1], "--max-new-tokens", 4)
 
 
 def test_an_export_replaces_only_an_earlier_export(cli, wide, target_folder, tmp_path):
