@@ -1,8 +1,8 @@
 # For a CPU. A pass of this target waits on memory, as a large one's does on a GPU.
 target: HuggingFaceTB/SmolLM2-1.7B-Instruct
 out: runs/smollm2-1.7b
-# These counts take about 75 minutes on two cores. With more time, raise both.
-max_prompts: 827
+# These counts take about an hour on two cores. With more time, raise both.
+max_prompts: 576
 steps: 169
 minutes: 180
 batch_size: 32
