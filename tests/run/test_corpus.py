@@ -27,7 +27,7 @@ def passes(results):
 
 @pytest.fixture(scope="module")
 def seen_prompts(prepared):
-    return [sample.prompt for sample in tiny.stored_samples(prepared)][:3]
+    return [sample.prompt for sample in tiny.stored_samples(prepared)]
 
 
 @pytest.fixture
