@@ -1,6 +1,6 @@
 """Replay `prepare` for Qwen3-8B on a GPU of 80 GB, on lengths alone. It needs no GPU.
 
-The rounds, the engine, admission and the inputs of each step are the real ones, at a GPU's
+The chunks, the engine, admission and the inputs of each step are the real ones, at a GPU's
 defaults. The target and its KV cache are meta tensors, and no pass runs. It counts how many rows
 are busy, and how many tokens of the cache are read against those that the busy rows hold.
 """
@@ -117,7 +117,7 @@ class Replay:
         }
 
     def left(self) -> int:
-        """A row cache is freed between rounds."""
+        """A row cache is freed between chunks."""
         return int(self.free_bytes - (self.cache_bytes if self.target.is_flat else 0))
 
 

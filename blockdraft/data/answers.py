@@ -19,20 +19,20 @@ from blockdraft.target.trace import Trace
 Report = Callable[[float], None]  # hears how many answers' worth of work is done
 
 ATTENTION_COST = 1.1  # a pass over real contexts, against one over none
-ROUNDS_AHEAD = 3  # enough to keep a batch full until a round's longest answer ends
+CHUNKS_AHEAD = 3  # enough to keep a batch full until a chunk's longest answer ends
 
 
 class Cost(NamedTuple):
     """Estimated seconds."""
 
-    per_round: float = 0.0  # a round ends with a few answers that run alone
+    per_chunk: float = 0.0  # a chunk ends with a few answers that run alone
     per_prompt: float = 0.0
 
 
 class Answerer(Protocol):
     @property
-    def rounds_ahead(self) -> int:
-        """How many later rounds it wants to know of."""
+    def chunks_ahead(self) -> int:
+        """How many later chunks it wants to know of."""
 
     def cost(self, tokens: float) -> Cost:
         """For samples of this length."""
@@ -60,9 +60,9 @@ class Answer:
 
 
 class Regeneration:
-    """An engine that works on later rounds while the last answers of one end.
+    """An engine that works on later chunks while the last answers of one end.
 
-    An answer follows from its prompt, so it does not matter in which round it was begun.
+    An answer follows from its prompt, so it does not matter in which chunk it was begun.
     """
 
     def __init__(self, encoder: Encoder, features: Features, batch_size: int) -> None:
@@ -121,9 +121,9 @@ class TargetAnswerer:
     regeneration: Regeneration | None = None  # if one has started on upcoming samples
 
     @property
-    def rounds_ahead(self) -> int:
+    def chunks_ahead(self) -> int:
         """Only a flat cache can mix lengths at no cost."""
-        return ROUNDS_AHEAD if self.encoder.max_new_tokens and self.features.target.is_flat else 0
+        return CHUNKS_AHEAD if self.encoder.max_new_tokens and self.features.target.is_flat else 0
 
     def cost(self, tokens: float) -> Cost:
         if not self.encoder.max_new_tokens and not self.features.cached:
@@ -142,7 +142,7 @@ class TargetAnswerer:
     ) -> list[Sample]:
         with self.features.target.with_dummy_forwards():
             if self.encoder.max_new_tokens:
-                if self.regeneration is None or not self.rounds_ahead:
+                if self.regeneration is None or not self.chunks_ahead:
                     self.regeneration = Regeneration(self.encoder, self.features, self.batch_size)
                 return self.regeneration.answer(samples, upcoming, report)
             for done, sample in enumerate(samples):

@@ -77,7 +77,7 @@ class Features:
     def put(self, sample: Sample, trace: Trace) -> Path:
         """Store the features of all tokens but the last, and the logits that predict the answer."""
         path = self.folders[0] / self._name(sample)
-        is_new = not path.exists()  # a round that was killed may have written and counted it
+        is_new = not path.exists()  # a chunk that was killed may have written and counted it
         tensors = {
             "features": trace.features.cpu(),
             "top_ids": trace.top_ids.cpu(),

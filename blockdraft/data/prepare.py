@@ -1,7 +1,7 @@
-"""Write prepared data in rounds of one shard for each rank, so that an interrupted run continues.
+"""Write prepared data in chunks of one shard for each rank, so that an interrupted run continues.
 
 The samples and their order follow from the examples and the settings, whatever the number of ranks.
-A time budget only settles their count. An answerer may start on later rounds, so that its batch
+A time budget only settles their count. An answerer may start on later chunks, so that its batch
 stays full. An interruption loses that work.
 """
 
@@ -51,7 +51,7 @@ class Examples:
         return ranks.scatter(lambda: [self.take(a, b - a) for a, b in pairwise(edges)])
 
 
-class Round(NamedTuple):
+class Chunk(NamedTuple):
     """Consecutive examples, of all ranks together."""
 
     start: int
@@ -59,26 +59,26 @@ class Round(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """This rank's share of a round."""
+    """This rank's share of a chunk."""
 
     samples: list[Sample]
     skipped: list[tuple[str, str]]
 
 
-def next_rounds(start: int, to_go: int, round_size: int, most: int) -> list[Round]:
-    """The last takes all that is left, so that no tiny round follows."""
-    rounds: list[Round] = []
-    while to_go and len(rounds) < most:
-        size = to_go if to_go <= 1.5 * round_size else round_size
-        rounds.append(Round(start, size))
+def next_chunks(start: int, to_go: int, chunk_size: int, most: int) -> list[Chunk]:
+    """The last takes all that is left, so that no tiny chunk follows."""
+    chunks: list[Chunk] = []
+    while to_go and len(chunks) < most:
+        size = to_go if to_go <= 1.5 * chunk_size else chunk_size
+        chunks.append(Chunk(start, size))
         start += size
         to_go -= size
-    return rounds
+    return chunks
 
 
 @dataclass
 class Written:
-    """What one rank did in a round."""
+    """What one rank did in a chunk."""
 
     checksums: dict[str, str] = field(default_factory=dict)  # of its shard, if it wrote one
     counts: Counter[str] = field(default_factory=Counter)
@@ -93,7 +93,7 @@ class Preparation:
     encoder: Encoder
     answerer: Answerer
     batch_size: int
-    encoded: dict[Round, Encoded] = field(default_factory=dict)  # this round, and those ahead
+    encoded: dict[Chunk, Encoded] = field(default_factory=dict)  # this chunk, and those ahead
 
     @property
     def done(self) -> int:
@@ -104,16 +104,16 @@ class Preparation:
         if manifest.goal.count is None and budget.minutes is None:
             self._settle(self.examples.size)
         budget = budget.less(manifest.seconds)
-        round_size = BATCHES_PER_SHARD * self.batch_size * ranks.count()
+        chunk_size = BATCHES_PER_SHARD * self.batch_size * ranks.count()
         skips = Skips(Counter(manifest.skipped))
         first = self.done
         begun = time.monotonic()
 
         tokens = ranks.on_main(self._typical_tokens)
-        round_seconds = prompt_seconds = 0.0
+        chunk_seconds = prompt_seconds = 0.0
         if manifest.goal.count is None:
-            round_seconds, prompt_seconds = self.answerer.cost(tokens)
-        expected_prompts = self._to_go(budget.left() - round_seconds, prompt_seconds)
+            chunk_seconds, prompt_seconds = self.answerer.cost(tokens)
+        expected_prompts = self._to_go(budget.left() - chunk_seconds, prompt_seconds)
         ranks.on_main(partial(self.answerer.check_room, int(tokens * expected_prompts)))
 
         with progress("Preparing") as show, closing(self.answerer):
@@ -126,19 +126,19 @@ class Preparation:
                 show(share, f"about {first + made:.0f} answers")
 
             while True:
-                if self.done >= round_size:  # a whole round tells more than the estimate
+                if self.done >= chunk_size:  # a whole chunk tells more than the estimate
                     prompt_seconds = manifest.seconds / self.done
-                seconds = budget.left() - round_seconds
+                seconds = budget.left() - chunk_seconds
                 to_go = ranks.on_main(partial(self._to_go, seconds, prompt_seconds))
-                most = 1 + self.answerer.rounds_ahead
-                rounds = next_rounds(manifest.cursor, to_go, round_size, most)
-                is_last = not rounds or rounds[0].size == to_go
+                most = 1 + self.answerer.chunks_ahead
+                chunks = next_chunks(manifest.cursor, to_go, chunk_size, most)
+                is_last = not chunks or chunks[0].size == to_go
                 if is_last and manifest.goal.count is None:
                     self._settle(self.done + to_go)
                 if to_go == 0:
                     break
                 is_first = manifest.cursor == 0
-                self._add_round(rounds, skips, report)
+                self._add_chunk(chunks, skips, report)
                 if is_first and not is_last:  # while it is still worth starting again
                     warn_if_cut(manifest, default_device().type == "cuda")
         ranks.on_main(partial(self._finish, skips))
@@ -171,19 +171,19 @@ class Preparation:
         fitting = int(seconds / seconds_each) if seconds_each else left
         return min(left, max(0, fitting, FEWEST_PROMPTS - self.done))
 
-    def _add_round(self, rounds: list[Round], skips: Skips, report: Report) -> None:
+    def _add_chunk(self, chunks: list[Chunk], skips: Skips, report: Report) -> None:
         """Write the first. The others are likely to follow."""
         manifest = self.manifest
         begun = time.monotonic()
-        dealt = {each: self.examples.deal(*each) for each in rounds if each not in self.encoded}
+        dealt = {each: self.examples.deal(*each) for each in chunks if each not in self.encoded}
         counts = Counter(manifest.counts)
-        for written in ranks.on_each(partial(self._write_shard, rounds, dealt, report)):
+        for written in ranks.on_each(partial(self._write_shard, chunks, dealt, report)):
             manifest.shards.extend(written.checksums.keys())
             manifest.checksums |= written.checksums
             counts.update(written.counts)
             for where, reason in written.skipped:
                 skips.add(where, reason)
-        manifest.cursor += rounds[0].size
+        manifest.cursor += chunks[0].size
         manifest.counts = dict(counts)
         manifest.skipped = dict(skips.counts)
         manifest.seconds += time.monotonic() - begun
@@ -199,11 +199,11 @@ class Preparation:
         return encoded
 
     def _write_shard(
-        self, rounds: list[Round], dealt: dict[Round, list[tuple[Example, bool]]], report: Report
+        self, chunks: list[Chunk], dealt: dict[Chunk, list[tuple[Example, bool]]], report: Report
     ) -> Written:
-        """`dealt` has the examples of the rounds that are not yet encoded."""
+        """`dealt` has the examples of the chunks that are not yet encoded."""
         known = self.encoded | {each: self._encode(examples) for each, examples in dealt.items()}
-        self.encoded = {each: known[each] for each in rounds}
+        self.encoded = {each: known[each] for each in chunks}
         own, *later = self.encoded.values()
         upcoming = [sample for each in later for sample in each.samples]
 

@@ -202,7 +202,7 @@ class ServerAnswerer:
     concurrency: int
     vocab_size: int
     has_warned: bool = False
-    rounds_ahead: int = 0
+    chunks_ahead: int = 0
 
     def cost(self, tokens: float) -> Cost:
         return Cost()  # unknown until the first shard shows it
@@ -211,7 +211,7 @@ class ServerAnswerer:
         """A server gives no features, so only token ids are stored."""
 
     def close(self) -> None:
-        """It holds nothing between rounds."""
+        """It holds nothing between chunks."""
 
     def complete(
         self, samples: list[Sample], report: Report, upcoming: Iterable[Sample] = ()

@@ -84,7 +84,7 @@ def prepare_made_up(
     sampling: Sampling,
     folder: Path,
 ) -> Manifest:
-    """The real rounds, regeneration and shards. Only the text is made up."""
+    """The real chunks, regeneration and shards. Only the text is made up."""
     made_up = cast(Any, MadeUp(lengths, target.shape.vocab_size, max_new_tokens, sampling))
     features = Features(target, (), [folder / "features"], FeatureSettings("live"))
     answerer = TargetAnswerer(made_up, features, batch_size)

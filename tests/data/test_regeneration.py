@@ -1,4 +1,4 @@
-"""Rounds that overlap, as on a GPU."""
+"""Chunks that overlap, as on a GPU."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ def prepare(cli, target_folder, prompts, monkeypatch):
     return run
 
 
-def test_work_on_later_rounds_is_no_loss_to_an_interruption_and_changes_no_sample(
+def test_work_on_later_chunks_is_no_loss_to_an_interruption_and_changes_no_sample(
     prepare, tmp_path, monkeypatch
 ):
     prepare(tmp_path / "rows", False)
