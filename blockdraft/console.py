@@ -3,14 +3,17 @@
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
 
 LOG_SECONDS = 20
+REDRAW_SECONDS = 0.5
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -67,3 +70,31 @@ def progress(label: str) -> Iterator[Callable[[float, str], None]]:
     finally:
         if live:
             bar.stop()
+
+
+@contextmanager
+def working(label: str, detail: Callable[[], str] = str) -> Iterator[None]:
+    """For work of unknown length: its label at once, and then the time so far with `detail`."""
+    note(label)
+    console = Console(stderr=True)
+    live = console.is_terminal and is_main_process()
+    status = console.status("")
+    start = time.monotonic()
+    ended = threading.Event()
+
+    def tick() -> None:
+        while not ended.wait(REDRAW_SECONDS if live else LOG_SECONDS):
+            text = f"{label}: {duration(time.monotonic() - start)} so far. {detail()}".rstrip()
+            if live:
+                status.update(Text(printable(text)))
+            else:
+                note(text)
+
+    ticker = threading.Thread(target=tick, daemon=True)
+    with status if live else nullcontext():
+        ticker.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            ticker.join()

@@ -15,7 +15,7 @@ from blockdraft.config import (
     Speculation,
     TargetSettings,
 )
-from blockdraft.console import printable
+from blockdraft.console import printable, working
 from blockdraft.errors import InputError
 from blockdraft.formats.export import export_draft
 from blockdraft.inference.models import Models
@@ -28,16 +28,17 @@ from blockdraft.target.chat import Refused
 
 def load_models(options: Options, draft: str | None, sharded: bool = False) -> Models:
     corpus = options[Speculation].corpus
-    return Models.load(
-        draft,
-        options[TargetSettings].target,
-        options[TargetSettings].precision,
-        options[PromptSettings].chat_template,
-        options[PromptSettings].template_kwargs,
-        sharded,
-        options[Speculation].generic,
-        corpus=None if corpus is None else read_corpus(corpus),
-    )
+    with working("Loading the models"):
+        return Models.load(
+            draft,
+            options[TargetSettings].target,
+            options[TargetSettings].precision,
+            options[PromptSettings].chat_template,
+            options[PromptSettings].template_kwargs,
+            sharded,
+            options[Speculation].generic,
+            corpus=None if corpus is None else read_corpus(corpus),
+        )
 
 
 def refuse_idle_corpus(options: Options, engine: str | None = None) -> None:

@@ -17,7 +17,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from blockdraft import ranks
 from blockdraft.budget import Budget
 from blockdraft.config import DeviceSettings, Options, PromptSettings, RunSettings, TargetSettings
-from blockdraft.console import note
+from blockdraft.console import note, working
 from blockdraft.data.domains import Domain
 from blockdraft.errors import InputError
 from blockdraft.inference.models import check_target_matches
@@ -53,7 +53,7 @@ class Job:
     def target(self) -> Target:
         """Loaded at its first use, which all ranks must make together."""
         precision = self.options[TargetSettings].precision
-        with self.budget.paused():
+        with self.budget.paused(), working(f"Loading {self.plan.target}"):
             target = load_target(
                 self.plan.target, precision, self.options[DeviceSettings].shard_target
             )

@@ -13,7 +13,7 @@ from blockdraft.config import (
     PrepareSettings,
     Sampling,
 )
-from blockdraft.console import note
+from blockdraft.console import note, working
 from blockdraft.data.answers import Answerer, TargetAnswerer
 from blockdraft.data.domains import Domain
 from blockdraft.data.encoding import Encoder
@@ -167,14 +167,15 @@ def read_examples(job: Job, plan: PreparePlan) -> Examples:
 
     def conversations() -> Iterator[Conversation]:
         for source in plan.sources:
-            note(f"Reading {source}")
-            with job.budget.paused() if is_remote(source) else nullcontext():
+            pause = job.budget.paused() if is_remote(source) else nullcontext()
+            with pause:
                 yield from read_source(source, job.options[ColumnSettings], plan.chat.is_raw, skips)
 
     def read() -> tuple[int, str]:
         nonlocal split
         keeps_answers = job.options[PrepareSettings].answers == "keep"
-        split = Split(conversations(), keeps_answers, job.options[Sampling].seed or 0)
+        with working(f"Reading {', '.join(plan.sources)}", skips.so_far):
+            split = Split(conversations(), keeps_answers, job.options[Sampling].seed or 0)
         note(skips.summary(split.summary()))
         return split.size, split.digest
 

@@ -82,6 +82,9 @@ class Skips:
             parts.append(f"skipped {count:,} as {reason}")
         return "; ".join(parts) + "."
 
+    def so_far(self) -> str:
+        return f"{self.records:,} records."
+
     def add(self, where: str, reason: str) -> None:
         self.counts[reason] += 1
         if not self.first:
