@@ -120,14 +120,17 @@ def file_defaults(command: str, flags: Namespace) -> dict[str, Any]:
 def parse(command: str, arguments: Sequence[str]) -> Options:
     parser = make_parser(command)
     values = parser.parse_args(arguments)
+    from_file = []
     if values.config is not None:
-        parser.set_defaults(file_defaults(command, values))
+        defaults = file_defaults(command, values)
+        from_file = [name for name in defaults if values[name] is None]
+        parser.set_defaults(defaults)
         values = parser.parse_args(arguments)
     groups = []
     for group in COMMANDS[command].groups:
         own = {item.name: values[item.name] for item in fields(group)}
         groups.append(group(**own))
-    return Options(groups)
+    return Options(groups, from_file)
 
 
 def version() -> str:

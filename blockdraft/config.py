@@ -1,7 +1,7 @@
 """Typed settings. Each field is a flag and a YAML key; None means "derive it"."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, cast, get_args
 
@@ -143,8 +143,9 @@ Group = TypeVar("Group", bound=Settings)
 class Options:
     """A command's groups of settings, by type."""
 
-    def __init__(self, groups: Iterable[Settings]) -> None:
+    def __init__(self, groups: Iterable[Settings], from_file: Collection[str] = ()) -> None:
         self.groups = {type(group): group for group in groups}
+        self.from_file = from_file  # the settings that --config gave, and no flag did
 
     def __getitem__(self, group: type[Group]) -> Group:
         return cast(Group, self.groups[group])
@@ -544,6 +545,16 @@ class Selection(Settings):
         False, "make a prompt of every assistant turn, instead of one turn of each record"
     )
     json: str | None = setting(None, "also write the results to this JSON file", unset="none")
+
+
+@dataclass(frozen=True)
+class GroupSettings(Settings):
+    group_by: str | None = setting(
+        None,
+        "split the results into domains by this field of the records, or by a dotted path such "
+        "as metadata.team",
+        unset="one domain for each entry of --data",
+    )
 
 
 @dataclass(frozen=True)

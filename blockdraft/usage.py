@@ -42,6 +42,7 @@ TITLES: dict[type[Settings], str] = {
     config.FeatureSettings: "Feature cache",
     config.DeviceSettings: "Memory",
     config.TrackSettings: "Logging",
+    config.GroupSettings: "Domains",
     config.ReportSettings: "HTML report",
 }
 # What stands for a flag's value, where its type does not say enough.
@@ -100,7 +101,7 @@ COMMANDS = {
         "`report.html`. A run that is continued keeps the lengths, draft shape and "
         "hyperparameters that it began with.",
         example="blockdraft run --data src/ logs.jsonl --minutes 30 --out runs/mine",
-        groups=(*PREPARE, *TRAIN, config.ReportSettings),
+        groups=(*PREPARE, *TRAIN, config.GroupSettings, config.ReportSettings),
         defaults={
             **PREPARE_DEFAULTS,
             "target": f"{config.DEFAULT_TARGET}, or with --init the one that it names",

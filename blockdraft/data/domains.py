@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ from blockdraft.files import digest, has_keys
 from blockdraft.target.identity import Identity
 
 PERIOD = 1000  # draws after which the turns of the domains repeat
-VALIDATED = 64  # answers of each domain
 
 
 class HeldOut(NamedTuple):
@@ -104,18 +102,3 @@ class Mixture:
 def all_samples(domains: list[Domain]) -> Samples:
     """Those that train."""
     return Samples([shard for domain in domains for shard in domain.shards])
-
-
-def mixture_of(domains: list[Domain], mix: list[float] | None) -> Mixture:
-    """Without weights, every answer is drawn as often as any other."""
-    if mix is None:
-        return Mixture([all_samples(domains)])
-    return Mixture([domain.samples() for domain in domains], mix)
-
-
-def validation_sets(domains: list[Domain], mix: list[float] | None) -> list[HeldOut]:
-    weights = mix or [len(domain.samples()) for domain in domains]
-    return [
-        HeldOut(list(islice(domain.samples(held_out=True), VALIDATED)), weight)
-        for domain, weight in zip(domains, weights, strict=True)
-    ]

@@ -61,7 +61,7 @@ class Encoder:
             sample = encode_prompt(example, self.chat, self.max_length)
         else:
             sample = encode_logged(example, self.chat, self.max_length, self.stop_ids)
-        return replace(sample, held_out=held_out)
+        return replace(sample, held_out=held_out, source=example.conversation.source)
 
     def answer_limit(self, sample: Sample) -> int:
         """The most tokens that a new answer may have."""

@@ -7,6 +7,7 @@ stays full. An interruption loses that work.
 
 import time
 from collections import Counter
+from collections.abc import Callable, Set
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,6 +26,7 @@ from blockdraft.data.shards import MANIFEST, Manifest, Sample, write_shard
 from blockdraft.errors import InputError
 from blockdraft.files import file_checksum
 from blockdraft.sources.example import Example, Skips
+from blockdraft.sources.history import Entry
 from blockdraft.sources.split import Split
 from blockdraft.target.chat import Refused
 from blockdraft.target.loading import default_device
@@ -44,6 +46,9 @@ class Examples:
 
     def take(self, start: int, count: int) -> list[tuple[Example, bool]]:
         return self.split.take(start, count) if self.split else []
+
+    def entries(self) -> list[Entry]:
+        return self.split.entries() if self.split else []
 
     def deal(self, start: int, count: int) -> list[tuple[Example, bool]]:
         """This rank's run of the next `count` examples."""
@@ -93,13 +98,15 @@ class Preparation:
     encoder: Encoder
     answerer: Answerer
     batch_size: int
+    answered: Set[int] = frozenset()  # the fingerprints of earlier rounds' prompts
     encoded: dict[Chunk, Encoded] = field(default_factory=dict)  # this chunk, and those ahead
 
     @property
     def done(self) -> int:
-        return self.manifest.counts.get("prompts", 0)
+        return self.manifest.round_prompts
 
-    def run(self, budget: Budget) -> None:
+    def run(self, budget: Budget, before_writing: Callable[[], None] = lambda: None) -> None:
+        """The manifest's last round, whose order `examples` has."""
         manifest = self.manifest
         if manifest.goal.count is None and budget.minutes is None:
             self._settle(self.examples.size)
@@ -115,6 +122,7 @@ class Preparation:
             chunk_seconds, prompt_seconds = self.answerer.cost(tokens)
         expected_prompts = self._to_go(budget.left() - chunk_seconds, prompt_seconds)
         ranks.on_main(partial(self.answerer.check_room, int(tokens * expected_prompts)))
+        before_writing()
 
         with progress("Preparing") as show, closing(self.answerer):
 
@@ -131,7 +139,7 @@ class Preparation:
                 seconds = budget.left() - chunk_seconds
                 to_go = ranks.on_main(partial(self._to_go, seconds, prompt_seconds))
                 most = 1 + self.answerer.chunks_ahead
-                chunks = next_chunks(manifest.cursor, to_go, chunk_size, most)
+                chunks = next_chunks(manifest.round_cursor, to_go, chunk_size, most)
                 is_last = not chunks or chunks[0].size == to_go
                 if is_last and manifest.goal.count is None:
                     self._settle(self.done + to_go)
@@ -165,7 +173,7 @@ class Preparation:
 
     def _to_go(self, seconds: float, seconds_each: float) -> int:
         """Prompts still to prepare: up to the settled count, or as many as there is time for."""
-        left = self.examples.size - self.manifest.cursor
+        left = self.examples.size - self.manifest.round_cursor
         if self.manifest.goal.count is not None:
             return max(0, min(left, self.manifest.goal.count - self.done))
         fitting = int(seconds / seconds_each) if seconds_each else left
@@ -193,7 +201,10 @@ class Preparation:
         encoded = Encoded([], [])
         for example, held_out in examples:
             try:
-                encoded.samples.append(self.encoder.encode(example, held_out))
+                sample = self.encoder.encode(example, held_out)
+                if sample.fingerprint in self.answered:  # other records can give the same ids
+                    raise Refused("an earlier round answered its prompt")
+                encoded.samples.append(sample)
             except Refused as error:
                 encoded.skipped.append((example.conversation.where, str(error)))
         return encoded
@@ -228,10 +239,13 @@ def tally(samples: list[Sample]) -> dict[str, int]:
 
 def summary(manifest: Manifest) -> str:
     counts = manifest.counts
+    added = ""
+    if manifest.round.number > 1:
+        added = f" Round {manifest.round.number} added {manifest.round_prompts:,} of them."
     return (
         f"Prepared {counts['prompts']:,} answers with {counts['training_tokens']:,} tokens to "
         f"train on: {counts['held_out']:,} held out, "
         f"{counts['cut_short']:,} cut short by a limit or a loop"
         + "".join(f"; {count:,} skipped as {why}" for why, count in manifest.skipped.items())
-        + "."
+        + f".{added}"
     )

@@ -6,21 +6,24 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+import xxhash
 from torch import Tensor
 
 from blockdraft.budget import Goal
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import atomic, check_version, file_checksum, read_json, write_json
-from blockdraft.formats.dflash import Origin
+from blockdraft.formats.dflash import Origin, read_key
 
 VERSION = 1
 MANIFEST = "manifest.json"
+FAIR = "fair"
 LARGEST_VOCABULARY = 2**22
 SCHEMA = pa.schema(
     {
@@ -41,6 +44,7 @@ class Sample:
     start: int  # of the answer; the loss mask is true from here on
     held_out: bool = False
     cut: bool = False  # the answer hit a limit or looped, and has no end token
+    source: str | None = None  # its entry of --data, where several share one domain
 
     @property
     def prompt(self) -> list[int]:
@@ -50,6 +54,53 @@ class Sample:
     def answer(self) -> list[int]:
         return self.ids[self.start :].tolist()
 
+    @property
+    def fingerprint(self) -> int:
+        """A hash of the prompt's ids. Drafts store it, so it may never change."""
+        return xxhash.xxh3_64_intdigest(self.ids[: self.start].numpy().astype("<i4").tobytes())
+
+
+@dataclass(frozen=True)
+class Round:
+    """One reading of the sources. Each after the first takes only the records that are new."""
+
+    number: int  # among the run's rounds, of which a domain without new records misses some
+    digest: str  # of its prompts in their order
+    size: int  # its count of prompts
+    # What the manifest had when the round began:
+    shards: int = 0
+    cursor: int = 0
+    prompts: int = 0
+    settled: int | None = None  # once another follows: its first prompts, which none answers again
+
+    @property
+    def file(self) -> str:
+        """The one that lists its prompts."""
+        return f"round-{self.number:05d}.safetensors"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "number": self.number,
+            "digest": self.digest,
+            "size": self.size,
+            "shards": self.shards,
+            "cursor": self.cursor,
+            "prompts": self.prompts,
+            "settled": self.settled,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Round":
+        return cls(
+            number=read_key(stored, "number", int),
+            digest=read_key(stored, "digest", str),
+            size=read_key(stored, "size", int),
+            shards=read_key(stored, "shards", int),
+            cursor=read_key(stored, "cursor", int),
+            prompts=read_key(stored, "prompts", int),
+            settled=read_key(stored, "settled", int, NoneType),
+        )
+
 
 @dataclass
 class Manifest:
@@ -58,12 +109,33 @@ class Manifest:
     origin: Origin
     settings: dict[str, Any]  # may not change when the work continues
     shards: list[str] = field(default_factory=list)
-    checksums: dict[str, str] = field(default_factory=dict)  # by shard, and optional
+    checksums: dict[str, str] = field(default_factory=dict)  # by file, and optional
     cursor: int = 0  # examples used or skipped
     counts: dict[str, int] = field(default_factory=dict)
     skipped: dict[str, int] = field(default_factory=dict)  # by reason
-    goal: Goal = field(default_factory=Goal)  # in prompts
+    goal: Goal = field(default_factory=Goal)  # in prompts; of the last round, like the next
     seconds: float = 0.0
+    rounds: list[Round] = field(default_factory=list)  # none where no list of prompts was stored
+
+    @property
+    def round(self) -> Round:
+        """The last one."""
+        return self.rounds[-1] if self.rounds else Round(1, self.settings.get("data", ""), 0)
+
+    @property
+    def round_prompts(self) -> int:
+        """How many the last round has answered."""
+        return self.counts.get("prompts", 0) - self.round.prompts
+
+    @property
+    def round_cursor(self) -> int:
+        """How far the last round has come in its order."""
+        return self.cursor - self.round.cursor
+
+    @property
+    def has_fair_shares(self) -> bool:
+        """Whether its sources took turns. Data without this setting is drawn as one pool."""
+        return self.settings.get("shares") == FAIR
 
     def save(self, folder: Path) -> None:
         stored = {
@@ -80,6 +152,8 @@ class Manifest:
         }
         if self.checksums:
             stored["checksums"] = self.checksums
+        if self.rounds:
+            stored["rounds"] = [each.to_json() for each in self.rounds]
         write_json(folder / MANIFEST, stored)
 
     @classmethod
@@ -98,6 +172,7 @@ class Manifest:
                 skipped=dict(stored["skipped"]),
                 goal=Goal(stored["prompts"], stored["minutes"]),
                 seconds=stored["seconds"],
+                rounds=[Round.from_json(each) for each in stored.get("rounds", [])],
             )
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged at {first_line(error)}. Restore it.") from error
@@ -121,7 +196,7 @@ def is_plausible(table: pa.Table) -> bool:
         table.validate(full=True)
     except pa.ArrowException:
         return False
-    if table.schema != SCHEMA:
+    if pa.schema(each for each in table.schema if each.name != "source") != SCHEMA:
         return False
     ids = pc.min_max(pc.list_flatten(table["input_ids"])).as_py()
     lengths = pc.list_value_length(table["input_ids"])
@@ -136,8 +211,11 @@ def write_shard(path: Path, samples: Sequence[Sample]) -> None:
         "held_out": [sample.held_out for sample in samples],
         "cut": [sample.cut for sample in samples],
     }
-    with atomic(path) as scratch, pa.ipc.new_file(str(scratch), SCHEMA) as writer:
-        writer.write_table(pa.table(columns, schema=SCHEMA))
+    table = pa.table(columns, schema=SCHEMA)
+    if any(sample.source for sample in samples):
+        table = table.append_column("source", [[sample.source for sample in samples]])
+    with atomic(path) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
+        writer.write_table(table)
 
 
 def read_shard(path: Path) -> pa.Table:
@@ -148,6 +226,13 @@ def read_shard(path: Path) -> pa.Table:
         raise InputError(
             f"Cannot read {path}: {first_line(error)}. Restore it, or prepare into another --out."
         ) from error
+
+
+def sources_in(table: pa.Table) -> np.ndarray:
+    """Each row's."""
+    if "source" not in table.column_names:
+        return np.full(len(table), None)
+    return table["source"].to_numpy()
 
 
 class Samples(Sequence[Sample]):
@@ -161,6 +246,19 @@ class Samples(Sequence[Sample]):
 
     def __len__(self) -> int:
         return self.offsets[-1]
+
+    def by_source(self) -> dict[str | None, "Samples"]:
+        """In the order in which the sources first occur."""
+        columns = [sources_in(t)[rows] for t, rows in zip(self.tables, self.rows, strict=True)]
+        parts = {}
+        for source in dict.fromkeys(source for column in columns for source in column):
+            part = parts[source] = Samples([], self.held_out)
+            part.tables = self.tables
+            part.rows = [
+                rows[each == source] for rows, each in zip(self.rows, columns, strict=True)
+            ]
+            part.offsets = list(accumulate(map(len, part.rows), initial=0))
+        return parts
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -186,7 +284,8 @@ class Samples(Sequence[Sample]):
         row = self.rows[shard][index - self.offsets[shard]]
         ids = torch.from_numpy(table["input_ids"][row].values.to_numpy().astype(np.int64))
         start = table["loss_mask"][row].values.false_count
-        return Sample(ids, start, self.held_out, table["cut"][row].as_py())
+        source = table["source"][row].as_py() if "source" in table.column_names else None
+        return Sample(ids, start, self.held_out, table["cut"][row].as_py(), source)
 
 
 def longest_length(samples: Sequence[Sample]) -> int:

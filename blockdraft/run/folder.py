@@ -143,6 +143,9 @@ class RunFolder:
         given = {key: value for key, value in flags.items() if value is not None}
         self.record("prepare", settings | {"data": sources, "draft": given})
 
+    def record_sources(self, sources: list[str]) -> None:
+        self.record("prepare", self.recorded("prepare") | {"data": sources})
+
     def draft_flags(self) -> DraftSettings:
         flags = self.recorded("prepare").get("draft", {})
         return DraftSettings(

@@ -143,10 +143,11 @@ class Forecast:
         """With the real data, and the budget for all of the run's steps."""
         if state.goal.is_reached(state.step):
             return
-        steps = state.goal.count
+        steps = state.round_goal
+        done = state.round_steps
         seconds = budget.less(state.seconds).left()
-        if steps is None and state.step and state.seconds:
-            steps = state.step + max(0, int(seconds * state.step / state.seconds))
+        if steps is None and done and state.seconds:
+            steps = done + max(0, int(seconds * done / state.seconds))
         elif steps is None:
             steps = self._steps_in(seconds, data)
         start = "Plan:" if state.goal.count else "Budget: by a rough estimate, training gets"
@@ -154,7 +155,7 @@ class Forecast:
             f"{start} {self._describe(steps, data, exact=bool(state.goal.count))} "
             f"on {data.answers:,} answers with {data.tokens:,} tokens."
         )
-        self._warn(data, steps)
+        self._warn(data, steps, is_later_round=state.first_step > 0)
 
     @cached_property
     def rates(self) -> Rates:
@@ -197,12 +198,12 @@ class Forecast:
             f"{count} steps ({rough(steps / data.epoch_steps(self.recipe))} passes over the data)"
         )
 
-    def _warn(self, data: Data, steps: int) -> None:
+    def _warn(self, data: Data, steps: int, is_later_round: bool = False) -> None:
         job = self.job
         assert job.plan.train is not None
         by_time = job.budget.minutes is not None and job.options[TrainSettings].steps is None
         flag = "--minutes" if by_time else "--steps"
-        is_new = job.plan.train.setup.init is None
+        is_new = job.plan.train.setup.init is None and not is_later_round
         if is_new and (lacks := shortfalls(self.weights, self.recipe, data, steps, flag)):
             note(
                 f"Warning: this is too little for a new draft of {rough(self.weights)} weights. "

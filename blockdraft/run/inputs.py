@@ -26,13 +26,21 @@ class Stored:
     draft_flags: DraftSettings  # that an earlier `prepare` was given
     prepared: dict[str, Domain]  # by name: each domain that needs no preparing, in order
     manifests: list[Manifest | None]  # of the first source that is prepared here, the second, ...
+    is_fair: bool = True  # false if the folder's own data was prepared as one pool
 
     @classmethod
     def for_preparing(cls, folder: RunFolder, entries: list[str]) -> "Stored":
         """Each entry is a source, or prepared data."""
         prepared = {entry: domain for entry in entries if (domain := Domain.find(entry))}
         manifests = [folder.for_source(n + 1).manifest() for n in range(len(entries))]
-        return cls(folder, folder.last_checkpoint(), folder.draft_flags(), prepared, manifests)
+        return cls(
+            folder,
+            folder.last_checkpoint(),
+            folder.draft_flags(),
+            prepared,
+            manifests,
+            is_fair(folder),
+        )
 
     @classmethod
     def for_training(
@@ -44,7 +52,12 @@ class Stored:
         if not entries or entries == folder.data_entries():
             entries = folder.training_data(last)
         prepared = {entry: Domain.open(entry) for entry in entries}
-        return cls(folder, last, folder.draft_flags(), prepared, []), entries
+        return cls(folder, last, folder.draft_flags(), prepared, [], is_fair(folder)), entries
+
+
+def is_fair(folder: RunFolder) -> bool:
+    manifest = folder.manifest()
+    return manifest is None or manifest.has_fair_shares
 
 
 @dataclass(frozen=True)

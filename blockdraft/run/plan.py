@@ -16,6 +16,7 @@ from blockdraft.config import (
     DEFAULT_TARGET,
     DraftSettings,
     FeatureSettings,
+    GroupSettings,
     Options,
     PrepareSettings,
     PromptSettings,
@@ -58,6 +59,12 @@ class Flags:
     def trains(self) -> bool:
         return TrainSettings in self.options.groups
 
+    @property
+    def group_by(self) -> str | None:
+        return (
+            self.options[GroupSettings].group_by if GroupSettings in self.options.groups else None
+        )
+
 
 @dataclass(frozen=True)
 class PreparePlan:
@@ -71,7 +78,7 @@ class PreparePlan:
     max_length: int
     max_new_tokens: int
     settings: dict[str, Any]  # of the manifest, which may not change when the work continues
-    goal: Goal  # in prompts
+    goal: Goal  # in prompts, if the stored round continues
     batch_size: int
     features: FeatureSettings
 
@@ -170,9 +177,12 @@ def resolve_training(
     recipe_flags = given(settings, Recipe)
     init_name = init.name if init else None
     mix = flags.options[RunSettings].mix
+    steps = settings.steps
     if stored.checkpoint:
         setup = stored.checkpoint.state.setup
         goal = stored.checkpoint.state.goal
+        if steps is not None:  # they count from the start of the round
+            steps += stored.checkpoint.state.first_step
         asked = given(flags.options[DraftSettings], DraftSettings) | recipe_flags
         asked |= {key: value for key, value in (("init", init_name), ("mix", mix)) if value}
         before = {"init": None, "mix": None} | setup.settings()
@@ -183,16 +193,16 @@ def resolve_training(
             if settings.recency_share:
                 raise InputError("--recency-share starts a new draft. Remove it, or --init.")
             recipe = recipe.for_adapting()
-        setup = Setup(config, replace(recipe, **recipe_flags), init_name, mix)
+        setup = Setup(config, replace(recipe, **recipe_flags), init_name, mix, stored.is_fair)
         goal = Goal()
     every = settings.checkpoint_every or defaults_for(on_gpu).checkpoint_every
-    return TrainPlan(setup, goal.updated(settings.steps, flags.minutes), every)
+    return TrainPlan(setup, goal.updated(steps, flags.minutes), every)
 
 
 def resolve_domains(
     flags: Flags, stored: Stored, init: InitialDraft | None, target: TargetFacts, on_gpu: bool
 ) -> list[DomainPlan]:
-    """Sources are pooled into one domain, unless they must be weighed or reported apart."""
+    """Sources share one domain, unless they must be weighed or validated apart."""
     mix = flags.options[RunSettings].mix
     sources = [entry for entry in flags.entries if entry not in stored.prepared]
     is_pooled = mix is None and init is None

@@ -1,152 +1,202 @@
 """The prepare stage: each source to the target's answers, in a `data/` folder."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from math import ceil
+from typing import NamedTuple
 
 from blockdraft import ranks
-from blockdraft.config import (
-    ColumnSettings,
-    DeviceSettings,
-    DraftSettings,
-    PrepareSettings,
-    Sampling,
-)
-from blockdraft.console import note, working
+from blockdraft.budget import Budget, Goal
+from blockdraft.config import DeviceSettings, DraftSettings, PrepareSettings, Sampling
+from blockdraft.console import note
 from blockdraft.data.answers import Answerer, TargetAnswerer
 from blockdraft.data.domains import Domain
 from blockdraft.data.encoding import Encoder
 from blockdraft.data.features import GB, Features
-from blockdraft.data.prepare import Examples, Preparation
+from blockdraft.data.prepare import Preparation
+from blockdraft.data.rounds import answered_sides, write_entries
 from blockdraft.data.server import Server, ServerAnswerer
-from blockdraft.data.shards import Manifest
+from blockdraft.data.shards import FAIR, Manifest, Round
 from blockdraft.errors import refuse_changes
 from blockdraft.formats.dflash import Origin
 from blockdraft.run.job import Job, describe
-from blockdraft.run.plan import TRAIN_ADVICE, PreparePlan
-from blockdraft.sources.example import Conversation, Skips
-from blockdraft.sources.reading import is_remote, read_source
-from blockdraft.sources.split import Split
+from blockdraft.run.plan import PreparePlan
+from blockdraft.run.reading import READER_VERSION, Reading, read_domains
 from blockdraft.target.adapter import stop_ids_of
 from blockdraft.target.identity import Identity
 from blockdraft.target.loading import load_model, load_shape, locate
 
-READER_VERSION = 2  # rises when the same sources may give other prompts
+
+class ServedModel(NamedTuple):
+    server: Server
+    name: str
+
+
+class Work(NamedTuple):
+    """A domain that has a part in the run's current round."""
+
+    reading: Reading
+    stored: Manifest | None
+    goal: Goal  # in prompts
+    share: float  # of the time for answers
 
 
 def prepare_all(job: Job, share: float) -> float:
-    """Within `share` of the budget. Returns the seconds that earlier attempts spent on it."""
+    """Within `share` of the budget. Returns the seconds of earlier attempts at the round."""
     plans = [domain.prepare for domain in job.plan.domains if domain.prepare]
-    check_domains(job, plans)
-    done = 0.0
-    earlier_seconds = 0.0
-    for plan in plans:
-        done += plan.share
-        prepare_domain(job, plan, share * done, earlier_seconds)
-        if plan.stored:
-            earlier_seconds += plan.stored.seconds
-    return earlier_seconds
-
-
-def check_domains(job: Job, plans: list[PreparePlan]) -> None:
-    """Refuse what would otherwise fail only after the first source is answered."""
-    for plan in plans:
-        if plan.stored:
-            ranks.on_main(partial(plan.stored.check_shards, plan.folder.data))
-    for plan in plans[1:]:
-        ranks.on_main(partial(check_readable, plan.sources[0], job.options[ColumnSettings]))
-    ready = [domain.place for domain in job.plan.domains if domain.prepare is None]
-    for place in ready:
-        ranks.on_main(partial(Domain.open, place)).check_trainable(job.target.identity)
-    if job.options[PrepareSettings].server is None:
-        job.check_init()
-
-    if job.plan.checkpoint is None and (len(plans) > 1 or ready):
+    server = check_domains(job, plans)
+    readings = read_domains(job, plans)
+    if job.plan.checkpoint is None and (len(plans) > 1 or len(plans) < len(job.plan.domains)):
         places = [domain.place for domain in job.plan.domains]
         ranks.on_main(partial(job.folder.record_domains, job.plan.entries, places))
-
-
-def check_readable(source: str, columns: ColumnSettings) -> None:
-    next(read_source(source, columns, False, Skips(quiet=True)))
-
-
-def prepare_domain(job: Job, plan: PreparePlan, share: float, earlier_seconds: float) -> None:
-    """It ends when `share` of the budget is spent."""
-    asked = job.options[PrepareSettings]
-    sampling = job.options[Sampling]
-    keeps_answers = asked.answers == "keep"
-
-    server = Server.at(asked.server) if asked.server else None
-    if server:
-        server_model = ranks.on_main(partial(server.model, asked.server_model, plan.max_length))
-    else:
-        job.estimate(plan.max_length).check()
-    examples = read_examples(job, plan)
-    can_grow = check_same_data(plan, examples)
+    if not readings:
+        return 0.0
     identity, stop_ids = (
         read_identity(job) if server else (job.target.identity, job.target.stop_ids)
     )
-    if plan.stored:
-        before = {"target": plan.stored.origin.target.digest}
-        refuse_changes(before, {"target": identity.digest}, plan.folder.data)
-    if not can_grow:
-        note(
-            f"{plan.folder.data} stays as it is, since another release drew other prompts from its "
-            "sources. It still trains. For more prompts, choose another --out."
-        )
-        return
+    for plan in plans:
+        if plan.stored:
+            before = {"target": plan.stored.origin.target.digest}
+            refuse_changes(before, {"target": identity.digest}, plan.folder.data)
 
-    shown = {"answers": asked.answers, "max_length": plan.max_length}
-    if not keeps_answers:
+    done = 0.0
+    earlier_seconds = 0.0
+    for work in current_work(job, readings):
+        done += work.share
+        budget = job.budget.first(share * done).less(earlier_seconds)
+        prepare_domain(job, work, budget, server, identity, stop_ids)
+        if work.stored:
+            earlier_seconds += work.stored.seconds
+    if field := job.flags.group_by:
+        for reading in readings:
+            reading.store_labels(field)
+    return earlier_seconds
+
+
+def check_domains(job: Job, plans: list[PreparePlan]) -> ServedModel | None:
+    """Refuse what needs no reading of the sources. Returns the model of --server, if any."""
+    asked = job.options[PrepareSettings]
+    for plan in plans:
+        if plan.stored:
+            ranks.on_main(partial(plan.stored.check_shards, plan.folder.data))
+    length = max((plan.max_length for plan in plans), default=0)
+    served = None
+    if plans and asked.server:
+        server = Server.at(asked.server)
+        served = ServedModel(
+            server, ranks.on_main(partial(server.model, asked.server_model, length))
+        )
+    elif plans:
+        job.estimate(length).check()
+    for domain in job.plan.domains:
+        if domain.prepare is None:
+            ranks.on_main(partial(Domain.open, domain.place)).check_trainable(job.target.identity)
+    if asked.server is None:
+        job.check_init()
+    return served
+
+
+def current_work(job: Job, readings: list[Reading]) -> list[Work]:
+    """New records begin a round, whose budget goes to the domains that have some."""
+    stored = [each.plan.stored for each in readings if each.plan.stored]
+    number = max((each.round.number for each in stored), default=1)
+    if any(each.found.has_new_prompts for each in readings):
+        number += 1
+    manifests: dict[Reading, Manifest | None] = {}
+    for reading in readings:
+        manifest = reading.plan.stored
+        if reading.found.has_new_prompts:
+            sources = ", ".join(reading.plan.sources)
+            note(f"Round {number}: {reading.found.size:,} prompts of {sources} are new.")
+            manifests[reading] = reading.begin_round(number)
+        elif reading.found.can_continue and (manifest is None or manifest.round.number == number):
+            manifests[reading] = manifest
+    if number == 1:
+        return [Work(each, own, each.plan.goal, each.plan.share) for each, own in manifests.items()]
+
+    most = job.options[PrepareSettings].max_prompts
+    total = sum(each.plan.share for each in manifests)
+    works = []
+    for reading, manifest in manifests.items():
+        share = reading.plan.share / total
+        count = ceil(most * share) if most else None
+        goal = (manifest.goal if manifest else Goal()).updated(count, job.flags.minutes)
+        works.append(Work(reading, manifest, goal, share))
+    return works
+
+
+def prepare_domain(
+    job: Job,
+    work: Work,
+    budget: Budget,
+    served: ServedModel | None,
+    identity: Identity,
+    stop_ids: frozenset[int],
+) -> None:
+    plan = work.reading.plan
+    folder = plan.folder.data
+    examples = work.reading.examples
+    answers = job.options[PrepareSettings].answers
+    shown = {"answers": answers, "max_length": plan.max_length}
+    new_tokens = 0
+    if answers != "keep":
         shown |= {"max_new_tokens": plan.max_new_tokens, "batch_size": plan.batch_size}
+        new_tokens = plan.max_new_tokens
     note(f"Prepare: {describe(shown)}.")
-    new_tokens = 0 if keeps_answers else plan.max_new_tokens
-    encoder = Encoder(plan.chat, stop_ids, plan.max_length, new_tokens, sampling)
-    answerer: Answerer
-    if server:
-        size = load_shape(job.plan.target).vocab_size
-        answerer = ServerAnswerer(encoder, server, server_model, sampling, plan.batch_size, size)
-    else:
-        if memory_gb := job.options[DeviceSettings].memory_gb:
-            job.target.memory_limit = memory_gb * GB
-        taps = job.plan.config.target_layer_ids
-        features = Features(job.target, taps, [plan.folder.features], plan.features)
-        answerer = TargetAnswerer(encoder, features, plan.batch_size)
+    encoder = Encoder(plan.chat, stop_ids, plan.max_length, new_tokens, job.options[Sampling])
+    answerer = make_answerer(job, plan, encoder, served)
 
     origin = Origin(identity, plan.chat.template, plan.chat.variables)
     settings = plan.settings | {"data": examples.digest}
-    manifest = plan.stored or Manifest(origin, settings | {"readers": READER_VERSION})
-    manifest = replace(manifest, origin=origin, goal=plan.goal)
-    budget = job.budget.first(share).less(earlier_seconds)
-    Preparation(plan.folder.data, manifest, examples, encoder, answerer, plan.batch_size).run(
-        budget
+    manifest = work.stored or Manifest(
+        origin, settings | {"readers": READER_VERSION, "shares": FAIR}
     )
+    manifest = replace(manifest, origin=origin, goal=work.goal)
 
-    resolved = (
-        settings | shown | {"max_prompts": manifest.counts["prompts"], "target": identity.name}
+    def begin() -> None:
+        """The sources are recorded now, since they may have grown by the time a stop is resumed."""
+        if work.stored is None:
+            first = Round(1, examples.digest, examples.size)
+            path = folder / first.file
+            checksum = ranks.on_main(lambda: write_entries(path, examples.entries()))
+            manifest.rounds = [first]
+            manifest.checksums[first.file] = checksum
+        ranks.on_main(partial(plan.folder.record_sources, plan.sources))
+
+    earlier_shards = manifest.shards[: manifest.round.shards]
+    answered = ranks.on_main(partial(answered_sides, folder, earlier_shards)).keys()
+    preparation = Preparation(
+        folder, manifest, examples, encoder, answerer, plan.batch_size, answered
     )
+    preparation.run(budget, before_writing=begin)
+
+    resolved = settings | shown | {"max_prompts": manifest.round_prompts, "target": identity.name}
     draft_flags = job.options[DraftSettings]
     ranks.on_main(partial(plan.folder.record_prepared, resolved, plan.sources, draft_flags))
+    if len(plan.sources) > 1 and manifest.has_fair_shares:
+        ranks.on_main(partial(note_sources, Domain(folder, manifest)))
 
 
-def check_same_data(plan: PreparePlan, examples: Examples) -> bool:
-    """Refuse other prompts than the stored ones. Returns whether the data can grow.
+def make_answerer(
+    job: Job, plan: PreparePlan, encoder: Encoder, served: ServedModel | None
+) -> Answerer:
+    if served:
+        size = load_shape(job.plan.target).vocab_size
+        return ServerAnswerer(encoder, *served, encoder.sampling, plan.batch_size, size)
+    if memory_gb := job.options[DeviceSettings].memory_gb:
+        job.target.memory_limit = memory_gb * GB
+    taps = job.plan.config.target_layer_ids
+    features = Features(job.target, taps, [plan.folder.features], plan.features)
+    return TargetAnswerer(encoder, features, plan.batch_size)
 
-    It cannot if only our readers have changed, since its order of prompts is then lost.
-    """
-    if plan.stored is None:
-        return True
-    is_same = plan.stored.settings["data"] == examples.digest
-    has_other_readers = plan.stored.settings.get("readers") != READER_VERSION
-    if (
-        not is_same
-        and has_other_readers
-        and ranks.on_main(plan.folder.prepared_sources) == plan.sources
-    ):
-        return False
-    refuse_changes(plan.stored.settings, {"data": examples.digest}, plan.folder.data, TRAIN_ADVICE)
-    return True
+
+def note_sources(domain: Domain) -> None:
+    samples = domain.samples()
+    shares = [
+        f"{source or 'earlier sources'} {len(own) / len(samples):.0%} ({len(own):,})"
+        for source, own in samples.by_source().items()
+    ]
+    note(f"Shares of the answers to train on: {', '.join(shares)}.")
 
 
 def read_identity(job: Job) -> tuple[Identity, frozenset[int]]:
@@ -158,26 +208,3 @@ def read_identity(job: Job) -> tuple[Identity, frozenset[int]]:
 
     with job.budget.paused():
         return ranks.on_main(read)
-
-
-def read_examples(job: Job, plan: PreparePlan) -> Examples:
-    """The main rank reads the sources, and holds the examples for all."""
-    skips = Skips()
-    split = None
-
-    def conversations() -> Iterator[Conversation]:
-        for source in plan.sources:
-            pause = job.budget.paused() if is_remote(source) else nullcontext()
-            with pause:
-                yield from read_source(source, job.options[ColumnSettings], plan.chat.is_raw, skips)
-
-    def read() -> tuple[int, str]:
-        nonlocal split
-        keeps_answers = job.options[PrepareSettings].answers == "keep"
-        with working(f"Reading {', '.join(plan.sources)}", skips.so_far):
-            split = Split(conversations(), keeps_answers, job.options[Sampling].seed or 0)
-        note(skips.summary(split.summary()))
-        return split.size, split.digest
-
-    size, digest = ranks.on_main(read)
-    return Examples(size, digest, split)

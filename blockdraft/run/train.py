@@ -20,10 +20,11 @@ from blockdraft.config import (
     TrainSettings,
 )
 from blockdraft.console import note
-from blockdraft.data.domains import Domain, all_samples, mixture_of, validation_sets
+from blockdraft.data.domains import Domain, all_samples
 from blockdraft.data.features import Features
 from blockdraft.data.limits import warn_if_cut
 from blockdraft.data.shards import Samples
+from blockdraft.data.shares import Shares
 from blockdraft.draft.network import Draft
 from blockdraft.errors import refuse_changes
 from blockdraft.formats.card import Card, Source
@@ -32,11 +33,13 @@ from blockdraft.formats.reading import load_draft
 from blockdraft.run.folder import RunFolder
 from blockdraft.run.forecast import MANY_EPOCHS, Data, Forecast
 from blockdraft.run.job import Job, describe
+from blockdraft.run.rounds import first_new_shards, next_round
 from blockdraft.run.saving import SavePlan, Saver, naming_last_checkpoint
 from blockdraft.target.loading import trains_in_bf16
 from blockdraft.train import checkpoint
 from blockdraft.train.checkpoint import Checkpoint
 from blockdraft.train.dry_run import dry_run
+from blockdraft.train.initialization import refresh_shortlist
 from blockdraft.train.precision import QuantPlan
 from blockdraft.train.state import TrainState
 from blockdraft.train.student import Student
@@ -103,16 +106,27 @@ class TrainStage:
             domain.check_trainable(job.target.identity)
         job.check_init()
 
+        shares = Shares(domains, setup.mix, setup.is_fair, state.first_new)
+        state.newest = [state.names[index] for index in shares.grown]
+        parts = shares.parts()
         amount = Data.of(domains)
         epoch_steps = amount.epoch_steps(setup.recipe)
         if state.goal.count is None and job.budget.minutes is None:
-            state.goal = replace(state.goal, count=ceil(USUAL_EPOCHS * epoch_steps))
+            # A later round passes over its new answers, and over as many old ones.
+            new = sum(len(part.samples) for part in parts if part.is_new)
+            passes = USUAL_EPOCHS * (min(1, 2 * new / len(samples)) if new else 1)
+            state.goal = replace(state.goal, count=state.first_step + ceil(passes * epoch_steps))
         budget = job.budget.less(reserved_seconds)
         ranks.on_main(partial(Forecast(job).before_training, state, amount, budget))
         for domain in domains:
             warn_if_cut(domain.manifest, on_gpu=job.accelerator.device.type == "cuda")
 
         trainer = self._trainer(state, domains, samples)
+        data = shares.mixture()
+        if len(parts) > 1:
+            note(f"Shares of training: {shares.describe(state.names)}.")
+        if state.first_step and not state.round_steps:
+            refresh_shortlist(trainer.student, data)
         # Like a download, compiling is done once, and could take all of a short budget.
         with job.budget.paused() if self.execution.compiled else nullcontext():
             held = dry_run(trainer, samples)
@@ -142,13 +156,13 @@ class TrainStage:
                 checkpoint_every=self.plan.checkpoint_every,
                 checkpoint_minutes=self.settings.checkpoint_minutes,
             )
-            data = mixture_of(domains, setup.mix)
-            held_out = validation_sets(domains, setup.mix)
+            held_out = shares.validation_sets()
             trainer.train(data, held_out, outputs, job.budget.less(reserved_seconds))
 
-        if state.step > MANY_EPOCHS * epoch_steps:
+        if state.round_steps > MANY_EPOCHS * epoch_steps:
             note("Warning: this many steps overfit so little data. More prompts would help.")
         record |= {"steps": state.step, "validation": state.validation()}
+        record |= {"round": state.round, "is_replaced": state.best_step > state.first_step}
         ranks.on_main(partial(job.folder.record, "train", record))
         summarize(state, job.folder.draft)
         return state
@@ -161,19 +175,25 @@ class TrainStage:
         if job.plan.checkpoint:
             state = replace(job.plan.checkpoint.state)
             refuse_changes({"data": state.data_digests}, {"data": digests}, job.folder.checkpoints)
-        if state.samples not in (0, samples):
+        first_new = first_new_shards(state, domains) if job.plan.checkpoint else None
+        if first_new is None:
+            state.goal = self.plan.goal
+        else:
+            state = next_round(state, first_new, self.settings.steps, job.budget.minutes)
+            note(f"Round {state.round} trains on {samples - state.samples:,} new answers too.")
+        if first_new is None and state.samples not in (0, samples):
             note(f"The data went from {state.samples:,} to {samples:,} answers.")
             state.best = None  # it was measured on other answers
             state.initial_lengths = []
+        state.data_rounds = [domain.manifest.round.number for domain in domains]
         state.samples = samples
         state.data_folders = job.folder.stored_names(domains)
         if job.flags.prepares or not state.names:
             state.names = [domain.name for domain in job.plan.domains]
 
-        state.goal = self.plan.goal
         is_kept = self.settings.steps is None and state.goal.count is not None
         if is_kept and job.budget.minutes not in (None, state.goal.minutes):
-            note(f"This run keeps its count of {state.goal.count:,} steps. --steps sets another.")
+            note(f"This run keeps its count of {state.round_goal:,} steps. --steps sets another.")
         return state
 
     def _trainer(self, state: TrainState, domains: list[Domain], samples: Samples) -> Trainer:
@@ -238,9 +258,14 @@ class FolderOutputs:
     def has_draft(self) -> bool:
         return ranks.on_main(self.folder.has_draft)
 
+    def load_draft(self) -> Draft:
+        self.saver.wait()
+        return load_draft(str(self.folder.draft))
+
     def save_draft(self, state: TrainState, student: Student, weights: dict[str, Tensor]) -> None:
         lengths = state.best_lengths if state.best_step == state.step else []
-        data = [replace(each, validation=n) for each, n in zip_longest(self.card.data, lengths)]
+        pairs = zip_longest(self.card.data, lengths[: len(self.card.data)])
+        data = [replace(each, validation=length) for each, length in pairs]
         card = replace(self.card, steps=state.step, data=data)
         self.saver.save_draft(student, weights, self.origin, card)
 
@@ -257,10 +282,14 @@ class FolderOutputs:
 def summarize(state: TrainState, draft: Path) -> None:
     best = "" if state.best is None else f", which validates at {state.best:.2f}"
     note(f"{draft} holds step {state.best_step:,} of {state.step:,}{best}.")
+    if state.first_step and state.best_step > state.first_step:
+        note(f"Round {state.round} made a better draft, which replaced the one before.")
+    elif state.first_step:
+        note(f"Round {state.round} made no better draft, so {draft} stays as it was.")
     for name, lengths in state.validation().items():
         before = lengths["before"]
         after = lengths["after"]
         if before and after:
             note(f"{name}: {before:.2f} before, {after:.2f} after ({after / before - 1:+.0%}).")
-        elif after and len(state.names) > 1:
+        elif after and len(state.sets) > 1:
             note(f"{name}: {after:.2f}.")

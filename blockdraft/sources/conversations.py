@@ -10,6 +10,7 @@ from typing import Any
 from blockdraft.config import ColumnSettings
 from blockdraft.files import digest
 from blockdraft.sources.example import Conversation, first_user_message
+from blockdraft.sources.logged_sampling import logged_sampling
 from blockdraft.sources.messages import (
     Fields,
     fields_of,
@@ -217,4 +218,5 @@ def conversation_of(
         variables=template_variables(fields),
         is_request=is_request,
         label=group_by and value_at(fields, group_by),
+        sampling=logged_sampling(fields),
     )

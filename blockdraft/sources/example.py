@@ -10,6 +10,8 @@ from blockdraft.target.chat import Message
 
 NAMED_PER_REASON = 5
 MOST_REASONS = 20
+NO_LABEL = "(none)"
+LONGEST_LABEL = 80
 
 
 def first_user_message(messages: list[Message]) -> str:
@@ -26,6 +28,13 @@ class Conversation:
     variables: dict[str, Any] | None = None  # the request's chat_template_kwargs
     is_request: bool = False  # from a request log, so only its last turn was generated for it
     label: str | None = None  # its value of --group-by
+    sampling: dict[str, float | str] | None = None  # and limits, as its request set them
+    source: str | None = None  # its entry of --data, where several share one domain
+
+    @property
+    def domain(self) -> str:
+        """The name that its label gives it in results."""
+        return (self.label or NO_LABEL)[:LONGEST_LABEL]
 
     def examples(self) -> list["Example"]:
         """One example for each assistant turn, and one for a last turn that awaits an answer."""

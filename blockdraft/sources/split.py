@@ -1,77 +1,118 @@
 """Remove duplicates, hold out whole groups, and fix the order in which examples are used.
 
-The examples are kept in a temporary SQLite file, so memory does not grow with the data.
+The examples are kept in a temporary SQLite file, so memory does not grow with their text.
 """
 
 import hashlib
 import math
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from heapq import merge
+from itertools import zip_longest
+from operator import attrgetter
 from typing import NamedTuple
 
 from blockdraft.errors import InputError
 from blockdraft.files import digest
 from blockdraft.sources.example import Conversation, Example
+from blockdraft.sources.history import Entry, History
 from blockdraft.sources.turns import Turns
 
 HOLD_OUT_EVERY = 20
 MOST_HELD_OUT = 1000
+SMALLEST_SOURCE = 10  # prompts; a smaller one holds out nothing of its own
 
 CREATE_TABLES = """
-    CREATE TABLE examples (key TEXT PRIMARY KEY, group_key TEXT, conversation, turn) WITHOUT ROWID;
-    CREATE TABLE ordered (position INTEGER PRIMARY KEY, conversation, turn, held_out);
+    CREATE TABLE examples (
+        key TEXT PRIMARY KEY, group_key TEXT, conversation, turn, source, prompt_id, group_id
+    ) WITHOUT ROWID;
+    CREATE TABLE ordered (
+        position INTEGER PRIMARY KEY, conversation, turn, held_out, prompt_id, group_id
+    );
 """
 # Of duplicates in several groups, the same one stays whatever the order of reading.
 ADD_EXAMPLE = """
-    INSERT INTO examples VALUES (:key, :group_key, :conversation, :turn) ON CONFLICT (key)
-    DO UPDATE SET group_key = :group_key, conversation = :conversation, turn = :turn
+    INSERT INTO examples
+    VALUES (:key, :group_key, :conversation, :turn, :source, :prompt_id, :group_id)
+    ON CONFLICT (key) DO UPDATE
+    SET group_key = :group_key, conversation = :conversation, turn = :turn, source = :source,
+        group_id = :group_id
     WHERE :group_key < group_key
 """
 # Keys are digests that include the seed, so to sort by them is to shuffle.
-SELECT_EXAMPLES = "SELECT key, group_key, conversation, turn FROM examples ORDER BY key"
-SELECT_GROUP_SIZES = """
-    SELECT group_key, COUNT(*) FROM examples GROUP BY group_key ORDER BY group_key
-"""
+SELECT_EXAMPLES = "SELECT * FROM examples ORDER BY key"
 SELECT_SLICE = """
     SELECT conversation, turn, held_out FROM ordered WHERE position >= ? ORDER BY position LIMIT ?
 """
+SELECT_ENTRIES = "SELECT prompt_id, group_id, held_out FROM ordered ORDER BY position"
+
+
+class Candidate(NamedTuple):
+    """A row of the table `examples`."""
+
+    key: str
+    group_key: str
+    conversation: int
+    turn: int
+    source: int
+    prompt_id: int
+    group_id: int
 
 
 class Slot(NamedTuple):
-    """An example's place in the final order, which is that of these tuples."""
+    """An example's place in its source's order, which is that of these tuples."""
 
     rank: int
     held_out: bool
-    key: str
-    conversation: int
-    turn: int
+    candidate: Candidate
 
 
 class Split:
-    """Any prefix of the examples is a fair sample, so preparing may stop when its time is up."""
+    """Any prefix of the examples is a fair sample, so preparing may stop when its time is up.
+
+    Sources take turns in it, each for as long as it has examples.
+    """
 
     def __init__(self, conversations: Iterable[Conversation], keep_answers: bool, seed: int):
         self.store = sqlite3.connect("")
-        try:
+        self.sources: dict[str | None, int] = {}  # their numbers, in the order of reading
+        with explained_storage():
             self.store.executescript(CREATE_TABLES)
             self.turns = Turns(self.store, conversations, keep_answers)
             self._add_examples(keep_answers, seed)
-            (self.size,) = self.store.execute("SELECT COUNT(*) FROM examples").fetchone()
-            if not self.size:
-                raise InputError(
-                    "The data has no answers to keep. Name their column with --answer-column, "
-                    "or use --answers regenerate."
-                )
-            self.duplicates = self.turns.count - self.size
-            self.unanswered = self.turns.unanswered
-            # Prepared data stores this, and is only continued from sources that give it again.
-            self.digest = self._order_examples(self._held_out_groups())
-        except sqlite3.OperationalError as error:
-            raise OSError(f"Cannot sort the prompts in the folder TMPDIR: {error}") from error
+        (self.prompts,) = self.store.execute("SELECT COUNT(*) FROM examples").fetchone()
+        if not self.prompts:
+            raise InputError(
+                "The data has no answers to keep. Name their column with --answer-column, "
+                "or use --answers regenerate."
+            )
+        self.duplicates = self.turns.count - self.prompts
+        self.unanswered = self.turns.unanswered
+        self.select(History())
+
+    def select(self, history: History) -> None:
+        """Order the examples that earlier rounds left open. Their groups stay on their sides."""
+        with explained_storage():
+            candidates = [Candidate(*row) for row in self.store.execute(SELECT_EXAMPLES)]
+            # An edited file or a resumed session is a new group, with prompts of the old one.
+            sides = {
+                each.group_id: True for each in candidates if history.prompts.get(each.prompt_id)
+            }
+            sides |= history.groups
+
+            by_source: list[list[Candidate]] = [[] for _ in self.sources]
+            for candidate in candidates:
+                if candidate.prompt_id not in history.prompts:
+                    by_source[candidate.source].append(candidate)
+            sides = with_new_groups(sides, by_source)
+            self.size = sum(map(len, by_source))
+            # Prepared data stores this, and a round continues only from sources that give it again.
+            self.digest = self._store_order([slots(each, sides) for each in by_source])
 
     def summary(self) -> str:
-        parts = [f"{self.size:,} prompts"]
+        parts = [f"{self.prompts:,} prompts"]
         if self.duplicates:
             parts.append(f"skipped {self.duplicates:,} duplicates or resent turns")
         if self.unanswered:
@@ -79,56 +120,89 @@ class Split:
         return "; ".join(parts)
 
     def take(self, start: int, count: int) -> list[tuple[Example, bool]]:
-        """Examples, each with whether it is held out."""
+        """Selected examples, each with whether it is held out."""
         return [
             (Example(self.turns.conversation(row), turn), bool(held_out))
             for row, turn, held_out in self.store.execute(SELECT_SLICE, (start, count))
         ]
 
+    def entries(self) -> list[Entry]:
+        """Of the selected examples, in their order."""
+        rows = self.store.execute(SELECT_ENTRIES)
+        return [Entry(prompt, group, bool(held_out)) for prompt, group, held_out in rows]
+
+    def examples(self) -> Iterator[Example]:
+        """Selected or not, and with duplicates."""
+        return (example for _, example in self.turns)
+
     def _add_examples(self, keep_answers: bool, seed: int) -> None:
         for row, example in self.turns:
+            entry = Entry.of(example)
             values = {
                 "key": digest(seed, example.key(keep_answers)),
                 "group_key": digest(seed, example.conversation.group),
                 "conversation": row,
                 "turn": example.turn,
+                "source": self.sources.setdefault(example.conversation.source, len(self.sources)),
+                "prompt_id": entry.prompt_id,
+                "group_id": entry.group_id,
             }
             self.store.execute(ADD_EXAMPLE, values)
 
-    def _held_out_groups(self) -> set[str]:
-        """Groups that make up about one part in HOLD_OUT_EVERY, and never all of them."""
-        quota = min(MOST_HELD_OUT, math.ceil(self.size / HOLD_OUT_EVERY))
-        held_out = set()
-        smallest_group = ""
-        smallest_size = self.size
-        for group, size in self.store.execute(SELECT_GROUP_SIZES):
-            if size == self.size:  # the only group has to train
-                return set()
-            if size < smallest_size:
-                smallest_group = group
-                smallest_size = size
-            if size <= quota:
-                held_out.add(group)
-                quota -= size
-        # If every group exceeds the quota, too much validation data is better than none.
-        return held_out or {smallest_group}
-
-    def _slots(self, held_out_groups: set[str], held_out: bool) -> Iterator[Slot]:
-        """One side of the split. Held-out ranks are spaced so as to fall evenly among the rest."""
-        spacing = HOLD_OUT_EVERY - 1 if held_out else 1
-        rank = 0
-        for key, group, conversation, turn in self.store.execute(SELECT_EXAMPLES):
-            if (group in held_out_groups) == held_out:
-                yield Slot(rank, held_out, key, conversation, turn)
-                rank += spacing
-
-    def _order_examples(self, held_out_groups: set[str]) -> str:
-        """Interleaves the two sides and numbers the examples. Returns a digest of that order."""
-        training = self._slots(held_out_groups, held_out=False)
-        validation = self._slots(held_out_groups, held_out=True)
+    def _store_order(self, orders: list[Iterator[Slot]]) -> str:
+        """Interleaves the sources and numbers the examples. Returns a digest of that order."""
+        self.store.execute("DELETE FROM ordered")
+        in_turns = (slot for turn in zip_longest(*orders) for slot in turn if slot)
         checksum = hashlib.sha256()
-        for position, slot in enumerate(merge(training, validation)):
-            checksum.update(f"{slot.key}{slot.held_out}".encode())
-            values = (position, slot.conversation, slot.turn, slot.held_out)
-            self.store.execute("INSERT INTO ordered VALUES (?, ?, ?, ?)", values)
+        for position, (_, held_out, each) in enumerate(in_turns):
+            checksum.update(f"{each.key}{held_out}".encode())
+            values = position, each.conversation, each.turn, held_out, each.prompt_id, each.group_id
+            self.store.execute("INSERT INTO ordered VALUES (?, ?, ?, ?, ?, ?)", values)
         return checksum.hexdigest()[:24]
+
+
+@contextmanager
+def explained_storage() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise OSError(f"Cannot sort the prompts in the folder TMPDIR: {error}") from error
+
+
+def with_new_groups(sides: dict[int, bool], by_source: list[list[Candidate]]) -> dict[int, bool]:
+    """Whether each group is held out. Each source holds out its own part of its new groups."""
+    everything = [candidate for source in by_source for candidate in source]
+    large = [source for source in by_source if len(source) >= SMALLEST_SOURCE]
+    most = max(1, MOST_HELD_OUT // len(by_source))
+    held_out: set[int] = set()
+    for source in large:
+        held_out |= groups_to_hold_out([c for c in source if c.group_id not in sides], most)
+    if not held_out:
+        new = [candidate for candidate in everything if candidate.group_id not in sides]
+        held_out = groups_to_hold_out(new, MOST_HELD_OUT)
+    return {each.group_id: each.group_id in held_out for each in everything} | sides
+
+
+def groups_to_hold_out(candidates: list[Candidate], most: int) -> set[int]:
+    """Groups that make up about one part in HOLD_OUT_EVERY, and never all of them."""
+    sizes = Counter(each.group_id for each in sorted(candidates, key=attrgetter("group_key")))
+    if len(sizes) < 2:  # the only group has to train
+        return set()
+    quota = min(most, math.ceil(len(candidates) / HOLD_OUT_EVERY))
+    held_out = set()
+    for group, size in sizes.items():
+        if size <= quota:
+            held_out.add(group)
+            quota -= size
+    # If every group exceeds the quota, too much validation data is better than none.
+    return held_out or {min(sizes, key=sizes.__getitem__)}
+
+
+def slots(candidates: list[Candidate], sides: dict[int, bool]) -> Iterator[Slot]:
+    """One source's order. Held-out ranks are spaced so as to fall evenly among the rest."""
+    training = [each for each in candidates if not sides[each.group_id]]
+    validation = [each for each in candidates if sides[each.group_id]]
+    return merge(
+        (Slot(rank, False, each) for rank, each in enumerate(training)),
+        (Slot(rank * (HOLD_OUT_EVERY - 1), True, each) for rank, each in enumerate(validation)),
+    )

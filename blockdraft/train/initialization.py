@@ -8,6 +8,7 @@ from torch import Tensor
 
 from blockdraft import ranks
 from blockdraft.config import DEFAULT_LENGTH
+from blockdraft.data.domains import Mixture
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 from blockdraft.draft.network import Draft
@@ -58,6 +59,22 @@ def initialize(
         covered = inherit(student, init)
         counts = 2 * counts + covered  # among equally common tokens, the learned ones go first
 
+    set_shortlist(student, counts)
+
+
+def refresh_shortlist(student: Student, data: Mixture) -> None:
+    """For a later round, whose new answers may use tokens that the loss has left out so far."""
+    frequencies = torch.zeros(student.draft.config.vocab_size, dtype=torch.float64)
+    for samples, quota in zip(data.domains, data.quotas, strict=True):
+        counts = token_counts(samples, len(frequencies))
+        frequencies += quota * counts / counts.sum()
+    frequencies[student.shortlist.cpu()] += 1e-12  # among equally common tokens, the learned ones
+    if student.covered is not None:
+        student.covered[student.shortlist] = True
+    set_shortlist(student, frequencies)
+
+
+def set_shortlist(student: Student, counts: Tensor) -> None:
     commonest = counts.argsort(descending=True, stable=True)[: len(student.shortlist)]
     student.shortlist.copy_(commonest.sort().values)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from blockdraft.budget import Goal
 from blockdraft.config import INIT_LEARNING_RATE_FACTOR, defaults_for
+from blockdraft.data.shards import FAIR
 from blockdraft.draft.config import DraftConfig
 from blockdraft.eval.results import Validation
 from blockdraft.formats.dflash import config_from_json, config_to_json
@@ -56,6 +57,7 @@ class Setup:
     recipe: Recipe
     init: str | None = None  # the draft that it started from
     mix: list[float] | None = None
+    is_fair: bool = False  # without `mix`: sources share equally, and else their answers do
 
     def settings(self) -> dict[str, Any]:
         """Under the names of the flags, as they are stored and shown."""
@@ -83,6 +85,8 @@ class Setup:
             settings["init"] = self.init
         if self.mix:
             settings["mix"] = self.mix
+        elif self.is_fair:
+            settings["shares"] = FAIR
         return settings
 
 
@@ -96,17 +100,38 @@ class TrainState:
 
     samples: int = 0
     step: int = 0
-    goal: Goal = field(default_factory=Goal)  # in steps
-    seconds: float = 0.0
+    goal: Goal = field(default_factory=Goal)  # the step at which this round ends
+    seconds: float = 0.0  # of this round
 
-    # The saved draft's step and validation acceptance length: over all, and for each domain.
+    # A round trains on after the data has grown, with a budget and a schedule of its own.
+    round: int = 1
+    first_step: int = 0  # the steps of earlier rounds
+    data_rounds: list[int] = field(default_factory=list)  # each domain's last; empty means 1
+    first_new: list[int] = field(default_factory=list)  # each domain's first shard that is new
+
+    # The saved draft's step and validation acceptance length: over all, and for each of `sets`.
     best_step: int = 0
     best: float | None = None
     best_lengths: list[float | None] = field(default_factory=list)
-    initial_lengths: list[float | None] = field(default_factory=list)  # of the draft of --init
+    initial_lengths: list[float | None] = field(default_factory=list)  # of the draft to beat
+    initial: float | None = None  # their mean, in a later round
+    newest: list[str] = field(default_factory=list)  # the domains whose new answers are validated
+
+    @property
+    def sets(self) -> list[str]:
+        """The names of the validation sets."""
+        return [*self.names, *(f"{name} (newest)" for name in self.newest)]
+
+    @property
+    def round_steps(self) -> int:
+        return self.step - self.first_step
+
+    @property
+    def round_goal(self) -> int | None:
+        return None if self.goal.count is None else self.goal.count - self.first_step
 
     def validation(self) -> dict[str, Validation]:
-        rows = zip_longest(self.names, self.initial_lengths, self.best_lengths)
+        rows = zip_longest(self.sets, self.initial_lengths, self.best_lengths)
         return {name: {"before": before, "after": after} for name, before, after in rows}
 
     def to_json(self) -> dict[str, Any]:
@@ -124,6 +149,12 @@ class TrainState:
             "names": self.names,
             "lengths": self.best_lengths,
             "before": self.initial_lengths,
+            "initial": self.initial,
+            "newest": self.newest,
+            "round": self.round,
+            "first_step": self.first_step,
+            "data_rounds": self.data_rounds,
+            "first_new": self.first_new,
         }
 
     @classmethod
@@ -142,8 +173,9 @@ class TrainState:
             slot_decay=settings.get("slot_decay", 1.0),
         )
         config = config_from_json(stored["draft"], where)
+        is_fair = settings.get("shares") == FAIR
         return cls(
-            setup=Setup(config, recipe, settings.get("init"), settings.get("mix")),
+            setup=Setup(config, recipe, settings.get("init"), settings.get("mix"), is_fair),
             names=stored["names"],
             data_digests=settings["data"],
             data_folders=stored["data"],
@@ -155,4 +187,10 @@ class TrainState:
             best=stored["best"],
             best_lengths=stored["lengths"],
             initial_lengths=stored["before"],
+            initial=stored.get("initial"),
+            newest=stored.get("newest", []),
+            round=stored.get("round", 1),
+            first_step=stored.get("first_step", 0),
+            data_rounds=stored.get("data_rounds", []),
+            first_new=stored.get("first_new", []),
         )

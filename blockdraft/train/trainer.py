@@ -31,6 +31,7 @@ from blockdraft.data.shards import Sample, longest_length
 from blockdraft.draft.attention import has_flex_backward
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
+from blockdraft.eval.replay import replay
 from blockdraft.files import digest
 from blockdraft.quant.health import OverflowStatistics, quantized_layers, watching
 from blockdraft.ranks import full_tensor
@@ -88,6 +89,8 @@ class Outputs(Protocol):
     def log(self, state: TrainState, metrics: StepMetrics) -> None: ...
 
     def has_draft(self) -> bool: ...
+
+    def load_draft(self) -> Draft: ...
 
     def save_draft(
         self, state: TrainState, student: Student, weights: dict[str, Tensor]
@@ -171,10 +174,13 @@ class Trainer:
         if state.step > 0 and not outputs.has_draft():
             note(f"The draft is missing or damaged, so it is made again from step {state.step:,}.")
             state.best = None
+            state.initial = None
             self._keep_if_best(held_out, outputs)
             self._save_checkpoint(outputs)
-        if state.step > 0:  # a budget that is only a little larger settles at once
-            self._settle_goal(state.seconds / state.step, budget)
+        if state.first_step > 0 and not state.initial_lengths:
+            self._validate_saved_draft(held_out, outputs)
+        if state.round_steps > 0:  # a budget that is only a little larger settles at once
+            self._settle_goal(state.seconds / state.round_steps, budget)
 
         pace = Pace()
         earlier_seconds = state.seconds
@@ -237,7 +243,7 @@ class Trainer:
                 loss, reached = self.gradients(drawn)
 
         norm = full_tensor(clip_grad_norm_(self.backend.weights.values(), CLIP_NORM))
-        factor = learning_rate_factor(state.step, state.goal.count)
+        factor = learning_rate_factor(state.round_steps, state.round_goal)
         learning_rate = self.recipe.learning_rate * factor
         is_finite = bool(norm.isfinite() & loss.isfinite())
         if is_finite:
@@ -290,8 +296,12 @@ class Trainer:
         return totals[0], totals[1:]
 
     @torch.no_grad()
-    def validate(self, samples: Sequence[Sample]) -> float | None:
-        """The greedy acceptance length, replayed over fixed stretches of the answers."""
+    def validate(self, samples: Sequence[Sample], draft: Draft | None = None) -> float | None:
+        """The greedy acceptance length, replayed over fixed stretches of the answers.
+
+        It is the student's, unless another draft is given.
+        """
+        target = self.features.target
         width = max(2 * self.recipe.anchors, 32)
         stretches = []
         for number, sample in enumerate(samples):
@@ -303,7 +313,12 @@ class Trainer:
 
         totals = torch.zeros(2, dtype=torch.long, device=self.device)
         for items in self._micro_batches(stretches):
-            produced = self.backend.model(self.collate(items), validate=True)
+            batch = self.collate(items)
+            if draft is None:
+                produced = self.backend.model(batch, validate=True)
+            else:
+                batch = batch._replace(features=batch.features.to(target.dtype))
+                produced = replay(draft, target, batch)
             totals += torch.stack([produced.sum(), produced.count_nonzero()])
         tokens, passes = ranks.total(totals).tolist()
         return tokens / passes if passes else None
@@ -351,8 +366,9 @@ class Trainer:
     def _set_precision(self) -> OverflowStatistics | None:
         """Switch quantized layers on or off for this step. Now and then, count what they lose."""
         step = self.state.step
-        steps = self.state.goal.count
-        is_on = steps is None or step < steps * (1 - self.execution.unquantized_finish)
+        steps = self.state.round_goal
+        share = 1 - self.execution.unquantized_finish
+        is_on = steps is None or self.state.round_steps < steps * share
         for layer in self.quantized.values():
             layer.enabled = is_on
         if not (is_on and self.quantized):
@@ -367,7 +383,7 @@ class Trainer:
         """After this many steps in a row that were not finite."""
         step = self.state.step
         note(f"Warning: step {step} is skipped, as its loss or gradient is not finite.")
-        were_all_skipped = skipped == step == self.state.goal.count
+        were_all_skipped = skipped == self.state.round_steps == self.state.round_goal
         if skipped == MOST_SKIPPED or were_all_skipped:
             groups = self._micro_batches(self.draw(data, step - 1))
             reason = diagnose(map(self.collate, groups), self.backend.weights, self.device)
@@ -383,25 +399,34 @@ class Trainer:
         if spent < SETTLE_AT * (spent + left):
             return False
         state.goal = replace(state.goal, count=state.step + max(0, int(left / step_seconds)))
-        note(f"The budget allows {state.goal.count:,} steps.")
+        note(f"The budget allows {state.round_goal:,} steps.")
         return True
 
     def _keep_if_best(self, held_out: list[HeldOut], outputs: Outputs) -> float | None:
         """Validate, and save the draft unless an earlier one was better."""
         state = self.state
         lengths = [self.validate(domain.samples) for domain in held_out]
-        weights = [domain.weight for domain, each in zip(held_out, lengths, strict=True) if each]
-        mean = fmean([each for each in lengths if each], weights) if weights else None
+        mean = weighted_mean(lengths, held_out)
 
         to_beat = state.best or 0
         if state.step == state.goal.count and state.best_step > 0:  # its learning rate has fallen
             to_beat *= 1 - VALIDATION_NOISE
-        if mean is None or mean >= to_beat:
+        # A draft that may be in service gives way only to a better one.
+        if mean is None or (mean >= to_beat and mean > (state.initial or 0)):
             state.best = mean
             state.best_step = state.step
             state.best_lengths = lengths
             self._save_draft(outputs)
         return mean
+
+    def _validate_saved_draft(self, held_out: list[HeldOut], outputs: Outputs) -> None:
+        """It is the one to beat in a later round, on that round's validation sets."""
+        state = self.state
+        draft = outputs.load_draft().to(self.device, self.features.target.dtype)
+        state.initial_lengths = [self.validate(domain.samples, draft) for domain in held_out]
+        state.initial = weighted_mean(state.initial_lengths, held_out)
+        state.best_lengths = state.initial_lengths
+        state.best = state.initial
 
     def _save_draft(self, outputs: Outputs) -> None:
         outputs.save_draft(self.state, self.student, self.backend.weights)
@@ -409,3 +434,8 @@ class Trainer:
     def _save_checkpoint(self, outputs: Outputs) -> None:
         tensors = checkpoint.contents(self.student, self.backend.weights, self.optimizers)
         outputs.save_checkpoint(self.state, tensors)
+
+
+def weighted_mean(lengths: list[float | None], held_out: list[HeldOut]) -> float | None:
+    weights = [domain.weight for domain, each in zip(held_out, lengths, strict=True) if each]
+    return fmean([each for each in lengths if each], weights) if weights else None

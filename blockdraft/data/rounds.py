@@ -1,0 +1,125 @@
+"""Rounds of prepared data: which records of a grown log are new, and the lists that tell.
+
+Each round stores a list of the prompts that it read, answered or not. A record is new if no list
+has its prompt. A round that was stopped early passes its unanswered prompts on to the next.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from blockdraft.budget import Goal
+from blockdraft.console import working
+from blockdraft.data.encoding import encode_prompt
+from blockdraft.data.shards import Manifest, Round, Samples
+from blockdraft.errors import InputError
+from blockdraft.files import atomic, file_checksum
+from blockdraft.sources.history import Entry, History
+from blockdraft.sources.split import Split
+from blockdraft.target.chat import Chat, Refused
+
+VERSION = 1
+
+
+def write_entries(path: Path, entries: list[Entry]) -> str:
+    """Returns the file's checksum."""
+    columns = {
+        "prompt_id": np.array([each.prompt_id for each in entries], dtype=np.int64),
+        "group_id": np.array([each.group_id for each in entries], dtype=np.int64),
+        "held_out": np.array([each.held_out for each in entries], dtype=bool),
+    }
+    with atomic(path) as scratch:
+        save_file(columns, scratch, {"format_version": str(VERSION)})
+    return file_checksum(path)
+
+
+def read_entries(folder: Path, manifest: Manifest, round: Round) -> list[Entry]:
+    path = folder / round.file
+    if not path.is_file() or file_checksum(path) != manifest.checksums.get(round.file):
+        raise InputError(f"{path} is missing or damaged. Restore it, or choose another --out.")
+    stored = load_file(path)
+    columns = (stored[name].tolist() for name in ("prompt_id", "group_id", "held_out"))
+    return [Entry(*row) for row in zip(*columns, strict=True)]
+
+
+def answered_sides(folder: Path, shards: list[str]) -> dict[int, bool]:
+    """By the fingerprint of each prompt in these shards, whether it is held out."""
+    paths = [folder / name for name in shards]
+    return {s.fingerprint: side for side in (False, True) for s in Samples(paths, side)}
+
+
+class Growth:
+    """Stored data, beside its sources as they are now. It leaves the split's selection at the
+    prompts to answer next."""
+
+    def __init__(self, folder: Path, manifest: Manifest, split: Split, chat: Chat) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.split = split
+        self.recovered: list[Entry] | None = None
+
+        history = History()
+        for round in manifest.rounds[:-1]:
+            history.add(read_entries(folder, manifest, round), round.settled or 0)
+        if history.groups:
+            split.select(history)
+        # Whether the sources give the last round's order again, so that it can continue.
+        self.is_unchanged = split.digest == manifest.round.digest
+        if self.is_unchanged:
+            return
+
+        if manifest.rounds:
+            entries = read_entries(folder, manifest, manifest.round)
+            is_finished = manifest.goal.is_reached(manifest.round_prompts)
+            self.settled = len(entries) if is_finished else manifest.round_cursor
+        else:
+            entries = self.recovered = self._recover(chat)
+            self.settled = len(entries)
+        history.add(entries, self.settled)
+        split.select(history)
+
+    @property
+    def new_prompts(self) -> int:
+        return 0 if self.is_unchanged else self.split.size
+
+    @property
+    def has_old_prompts(self) -> bool:
+        return self.is_unchanged or self.split.size < self.split.prompts
+
+    def begin_round(self, number: int) -> Manifest:
+        """Store a round for the new prompts, with none of them answered yet."""
+        manifest = self.manifest
+        checksums = dict(manifest.checksums)
+        last = replace(manifest.round, settled=self.settled)
+        if self.recovered is not None:
+            last = replace(last, size=len(self.recovered))
+            checksums[last.file] = write_entries(self.folder / last.file, self.recovered)
+        new = Round(
+            number=number,
+            digest=self.split.digest,
+            size=self.split.size,
+            shards=len(manifest.shards),
+            cursor=manifest.cursor,
+            prompts=manifest.counts.get("prompts", 0),
+        )
+        checksums[new.file] = write_entries(self.folder / new.file, self.split.entries())
+        rounds = [*manifest.rounds[:-1], last, new]
+        manifest = replace(manifest, rounds=rounds, checksums=checksums, goal=Goal(), seconds=0.0)
+        manifest.save(self.folder)
+        return manifest
+
+    def _recover(self, chat: Chat) -> list[Entry]:
+        """For data without a list: the examples whose prompts its shards hold."""
+        sides = answered_sides(self.folder, self.manifest.shards)
+        max_length = self.manifest.settings["max_length"]
+        entries = []
+        with working(f"Finding the prompts that {self.folder} has answered"):
+            for example in self.split.examples():
+                with suppress(Refused):
+                    fingerprint = encode_prompt(example, chat, max_length).fingerprint
+                    if fingerprint in sides:
+                        entries.append(Entry.of(example, sides[fingerprint]))
+        return entries

@@ -1,0 +1,36 @@
+"""What earlier rounds read of a log that grows: which prompts, and on which side of the split."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from blockdraft.files import digest
+from blockdraft.sources.example import Example
+
+
+class Entry(NamedTuple):
+    """One prompt. Its ids are hashes of 60 bits, which hold none of its text."""
+
+    prompt_id: int
+    group_id: int
+    held_out: bool
+
+    @classmethod
+    def of(cls, example: Example, held_out: bool = False) -> "Entry":
+        prompt = example.key(with_answer=False)
+        group = digest(example.conversation.group)
+        return cls(int(prompt[:15], 16), int(group[:15], 16), held_out)
+
+
+@dataclass
+class History:
+    """By id, whether each is held out."""
+
+    prompts: dict[int, bool] = field(default_factory=dict)  # that no later round answers
+    groups: dict[int, bool] = field(default_factory=dict)
+
+    def add(self, entries: list[Entry], settled: int) -> None:
+        """A round's prompts in their order. Those after the first `settled` are still open."""
+        for entry in entries[:settled]:
+            self.prompts.setdefault(entry.prompt_id, entry.held_out)
+        for entry in entries:
+            self.groups.setdefault(entry.group_id, entry.held_out)
