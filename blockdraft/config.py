@@ -536,6 +536,12 @@ class Selection(Settings):
     limit: int | None = setting(
         None, "use only this many prompts from the start of each domain", unset="all", least=1
     )
+    sample: int | None = setting(
+        None,
+        "use only this many prompts of each domain, drawn by --seed from all over its file",
+        unset="all",
+        least=1,
+    )
     group_by: str | None = setting(
         None,
         "split each file into domains by this field, or by a dotted path such as metadata.team",
@@ -545,6 +551,11 @@ class Selection(Settings):
         False, "make a prompt of every assistant turn, instead of one turn of each record"
     )
     json: str | None = setting(None, "also write the results to this JSON file", unset="none")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.limit and self.sample:
+            raise InputError("--limit takes the first prompts, and --sample any. Give only one.")
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
 from blockdraft.eval.acceptance import acceptance
 from blockdraft.eval.benchmarking import machine
-from blockdraft.eval.estimate import teacher_forced
+from blockdraft.eval.estimate import Replayer
 from blockdraft.eval.evaluation import seeded_requests
 from blockdraft.eval.prompts import prompt_ids
 from blockdraft.eval.served import request_bodies, served_round
@@ -81,7 +81,7 @@ def replayed(models: Models, prompts: list[list[int]], answers: list[list[int]])
     produced = []
     for prompt, answer in zip(prompts, answers, strict=True):
         sample = Sample(torch.tensor(prompt + answer), len(prompt))
-        produced += teacher_forced(models.draft, models.target, sample).answer.produced
+        produced += Replayer(models.draft, models.target).teacher_forced(sample).answer.produced
     return sum(produced) / len(produced)
 
 

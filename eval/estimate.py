@@ -12,7 +12,7 @@ import torch
 from blockdraft.data.shards import Sample
 from blockdraft.eval.acceptance import acceptance
 from blockdraft.eval.benchmarking import machine
-from blockdraft.eval.estimate import estimate
+from blockdraft.eval.estimate import Replayer
 from blockdraft.eval.prompts import prompt_ids
 from blockdraft.inference.engine import SPECULATIVE_BATCH
 from blockdraft.inference.models import Models
@@ -35,6 +35,7 @@ def main() -> None:
     models = Models.load(options.draft)
     assert models.draft is not None
     results: dict[str, Any] = {"machine": machine()}
+    replayer = Replayer(models.draft, models.target, has_trees=False)
     limit = models.target.shape.context_limit
     for name, prompts in prompt_ids(options.prompts, models.chat, limit, options.limit).items():
         requests = [Request(ids, options.max_new_tokens) for ids in prompts]
@@ -44,10 +45,10 @@ def main() -> None:
             Sample(torch.tensor(each.request.prompt + each.tokens), len(each.request.prompt))
             for each in answers
         ]
-        found, seconds = timed(partial(estimate, name, models.draft, models.target, samples))
+        found, seconds = timed(partial(replayer.estimate, name, samples))
         results[name] = {
             "decoded": acceptance(answers, 0)["acceptance_length"],
-            "estimated": found.figures["acceptance_length"],
+            "estimated": acceptance([each.answer for each in found], 0)["acceptance_length"],
             "times_faster": alone / seconds,
             "times_faster_than_batched": batched / seconds,
         }

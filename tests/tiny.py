@@ -10,13 +10,15 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from blockdraft.budget import Goal
+from blockdraft.budget import Budget, Goal
 from blockdraft.config import DraftSettings, FeatureSettings
 from blockdraft.data.domains import Domain
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 from blockdraft.draft.config import derive_config
 from blockdraft.draft.network import Draft
+from blockdraft.eval.figures import domain_results
+from blockdraft.eval.measure import time_prompts
 from blockdraft.inference.engine import Engine
 from blockdraft.inference.models import Models
 from blockdraft.inference.proposer import DraftProposer
@@ -137,6 +139,13 @@ def engine(target, draft, planner=None, batch_size=1):
 
 def models(target, draft):
     return Models(target, draft, Chat(tokenizer()))
+
+
+def measured(engines, requests):
+    """The figures of eval, with every request timed."""
+    timed = time_prompts("", engines, requests, Budget(None))
+    proposer = engines["chain"].proposer
+    return domain_results(list(timed.values()), proposer.guesses if proposer else 0)
 
 
 def stored_samples(run, held_out=False):

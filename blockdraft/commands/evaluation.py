@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from blockdraft import ranks
-from blockdraft.budget import Budget
 from blockdraft.commands.drafts import load_models, refuse_idle_corpus
 from blockdraft.commands.served import measure_server
 from blockdraft.config import (
@@ -31,13 +31,23 @@ from blockdraft.eval.lossless import run_checks
 from blockdraft.eval.prompts import Prompts, split_name
 from blockdraft.eval.results import EvalResults, is_check_results, is_eval_results
 from blockdraft.eval.table import print_checks, print_table
+from blockdraft.eval.verdict import judge
 from blockdraft.files import claim_output, write_json
+from blockdraft.formats.card import Card
 from blockdraft.formats.engines import ENGINES
-from blockdraft.formats.reading import read_config
-from blockdraft.report.page import write_page
-from blockdraft.report.saving import add_curves, claim_page, read_drawable, save_results
+from blockdraft.formats.reading import load_draft, read_config
+from blockdraft.report.page import unlike_prompts, write_page
+from blockdraft.report.saving import (
+    add_curves,
+    claim_page,
+    draft_settings,
+    read_drawable,
+    save_results,
+)
+from blockdraft.run.corpus import own_corpus
 from blockdraft.run.folder import RunFolder
 from blockdraft.run.job import join_ranks
+from blockdraft.run.lineage import card_with_history
 from blockdraft.run.memory import Estimate
 
 
@@ -57,13 +67,13 @@ def evaluate(options: Options, started: float) -> None:
         raise InputError(f"--json and --html both name {json}. Give each a file of its own.")
 
     with join_ranks():
-        prompts = read_prompts(selection, options[ColumnSettings])
+        prompts = read_prompts(selection, options)
         if settings.server:
             results = measure_server(options, settings.server, prompts)
         else:
             results = measure_draft(options, prompts)
     if is_main_process():
-        print_table(results["domains"])
+        print_table(results)
         save_results(results, settings.server or selection.draft or selection.run or "", json, page)
 
 
@@ -73,14 +83,10 @@ def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
     limits = options[PromptSettings]
     devices = options[DeviceSettings]
     assert prompts.draft is not None
-    if settings.estimate and not prompts.has_answers:
-        raise InputError(
-            "--estimate replays answers, and --prompts has none. "
-            "Name their column with --answer-column, or remove --estimate."
-        )
-    if settings.estimate and options[Speculation].corpus is not None:
-        raise InputError("--estimate replays only the draft's chain. Remove it, or --corpus.")
-    refuse_idle_corpus(options, settings.engine)
+    if settings.estimate:
+        refuse_unanswered(prompts)
+    else:
+        refuse_idle_corpus(options, settings.engine)
     config, origin = read_config(prompts.draft)
     guesses = settings.draft_tokens or config.guesses
     if guesses > config.guesses:
@@ -90,6 +96,7 @@ def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
     if target := options[TargetSettings].target or (origin and origin.target.name):
         Estimate.of_target(target, options[TargetSettings].precision, devices, 0).check()
 
+    card = card_with_history(prompts.draft)
     models = load_models(options, prompts.draft, devices.shard_target)
     assert models.draft is not None
     models.draft.config = config.with_guesses(guesses)  # serving engines shorten the block too
@@ -104,6 +111,9 @@ def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
         serving_engine=settings.engine,
         batch_size=settings.batch_size,
         show_answers=options[ReportSettings].show_answers,
+        seen=card.seen,
+        traffic=prompts.traffic,
+        run_corpus=None if models.corpus else own_corpus(prompts.draft),
     )
     if settings.estimate:
         if sampling.temperature or settings.batch_size or settings.engine:
@@ -111,12 +121,35 @@ def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
         answers = prompts.answered(models.chat, max_length, models.target.stop_ids)
         results = evaluation.estimate(answers)
     else:
-        results = evaluation.decode(prompts.encoded(models.chat, max_length), Budget(None))
+        prompts.logged.warn_if_ignored(sampling, evaluation.max_new_tokens)
+        results = evaluation.decode(prompts.encoded(models.chat, max_length))
 
     draft = Path(prompts.draft).expanduser()
     if RunFolder(draft.parent).draft == draft:
         add_curves(results, draft.parent)
+    results["settings"] |= draft_settings(prompts.draft, load_draft(prompts.draft))
+    results["verdict"] = judge(results, card).to_json()
+    warn_of_seen_prompts(results, card)
     return results
+
+
+def refuse_unanswered(prompts: Prompts) -> None:
+    if not prompts.has_answers:
+        raise InputError(
+            "--estimate replays answers, and --prompts has none. "
+            "Name their column with --answer-column, or remove --estimate."
+        )
+
+
+def warn_of_seen_prompts(results: EvalResults, card: Card) -> None:
+    domains: dict[str, Any] = results["domains"]
+    if card.seen is None:
+        note("The draft has no record of its training prompts, so some of these may be among them.")
+    elif seen := sum(domain["seen_prompts"] for domain in domains.values()):
+        note(
+            f"Warning: the draft or an ancestor trained on {seen:,} of these prompts. "
+            "The verdict and the figures under `unseen` leave them out."
+        )
 
 
 def check(options: Options, started: float) -> int:
@@ -125,8 +158,9 @@ def check(options: Options, started: float) -> int:
     if not selection.run and not (selection.draft and selection.prompts):
         raise InputError("check needs a draft and prompts. Give --draft and --prompts, or --run.")
     json = claim_json(selection, is_check_results, "result of check")
-    selection = replace(selection, limit=selection.limit or CHECK_LIMIT)
-    prompts = read_prompts(selection, options[ColumnSettings])
+    if selection.sample is None:
+        selection = replace(selection, limit=selection.limit or CHECK_LIMIT)
+    prompts = read_prompts(selection, options)
 
     models = load_models(options, prompts.draft)
     max_length = models.max_length(limits.max_length)
@@ -158,6 +192,8 @@ def report(options: Options, started: float) -> None:
         if is_of_run:
             add_curves(results, run.path)
         drafts[name] = dict(results)
+    if warning := unlike_prompts(drafts):
+        note(f"Warning: {warning}")
     write_page(page, drafts)
     print(printable(str(page)))
 
@@ -170,7 +206,7 @@ def claim_json(selection: Selection, is_ours: Callable[[Path], bool], kind: str)
     return path
 
 
-def read_prompts(selection: Selection, columns: ColumnSettings) -> Prompts:
+def read_prompts(selection: Selection, options: Options) -> Prompts:
     """--run gives a draft and held-out prompts. All ranks call this together."""
     if selection.group_by and not selection.prompts:
         raise InputError("--group-by splits a file. Name one with --prompts.")
@@ -181,4 +217,4 @@ def read_prompts(selection: Selection, columns: ColumnSettings) -> Prompts:
         if not held_out and not selection.prompts:
             raise InputError(f"{run.path} holds nothing out. Name files with --prompts.")
         selection = replace(selection, draft=selection.draft or str(run.draft))
-    return Prompts.read(selection, columns, held_out)
+    return Prompts.read(selection, options[ColumnSettings], held_out, options[Sampling].seed or 0)

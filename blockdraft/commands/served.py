@@ -20,11 +20,11 @@ from blockdraft.errors import InputError
 from blockdraft.eval.evaluation import eval_results
 from blockdraft.eval.prompts import Prompts
 from blockdraft.eval.results import EvalResults, ServedResults, sampling_to_json
-from blockdraft.eval.served import request_bodies, served_round
+from blockdraft.eval.served import lookup_on, request_bodies, served_round
 from blockdraft.formats.reading import read_config
 from blockdraft.inference.models import chat_for
 from blockdraft.sources.example import Example
-from blockdraft.target.chat import with_text_arguments
+from blockdraft.target.chat import Chat, with_text_arguments
 from blockdraft.target.loading import load_shape
 
 Fields = dict[str, Any]  # of one request
@@ -36,7 +36,8 @@ def measure_server(options: Options, url: str, prompts: Prompts) -> EvalResults:
     check_flags(options)
     server = Server.at(url)
     tokens = options[PromptSettings].max_new_tokens or DEFAULT_NEW_TOKENS
-    domains = prompt_fields(options, prompts, tokens)
+    chat, domains = prompt_fields(options, prompts, tokens)
+    prompts.logged.warn_if_ignored(sampling, tokens)
     model = server.model(settings.server_model, 1)
     levels = settings.concurrency or DEFAULT_CONCURRENCY
 
@@ -45,7 +46,8 @@ def measure_server(options: Options, url: str, prompts: Prompts) -> EvalResults:
         bodies = request_bodies(model, fields, sampling, tokens)
         if max(levels) > len(bodies):
             note(f"Warning: {name} has only {len(bodies)} prompts to send {max(levels)} at once.")
-        rounds = [served_round(server, bodies, level).figures for level in levels]
+        served = [served_round(server, bodies, level) for level in levels]
+        rounds = [each.figures for each in served]
         first = rounds[0]
         results[name] = {
             **first,
@@ -53,6 +55,12 @@ def measure_server(options: Options, url: str, prompts: Prompts) -> EvalResults:
             "speedup": None,
             "rounds": rounds,
         }
+        if chat is not None:
+            results[name]["lookup"] = lookup_on(
+                served[0], [each["prompt"] for each in fields], chat
+            )
+    if chat is None:
+        note("Give --target to see what n-gram lookup would accept on the same answers.")
     if not any(domain["acceptance_length"] for domain in results.values()):
         note(
             "The server counted no guesses. It has no draft, or its metrics are off: "
@@ -84,7 +92,9 @@ def check_flags(options: Options) -> None:
         raise InputError("--server needs one process. Start without `accelerate launch`.")
 
 
-def prompt_fields(options: Options, prompts: Prompts, tokens: int) -> dict[str, list[Fields]]:
+def prompt_fields(
+    options: Options, prompts: Prompts, tokens: int
+) -> tuple[Chat | None, dict[str, list[Fields]]]:
     """Token ids, exactly as our own eval decodes them, if the target is known. Else messages."""
     asked = options[PromptSettings]
     origin = read_config(prompts.draft)[1] if prompts.draft else None
@@ -92,7 +102,7 @@ def prompt_fields(options: Options, prompts: Prompts, tokens: int) -> dict[str, 
     if target is None:
         if asked.chat_template or asked.max_length or prompts.held_out:
             raise InputError("These prompts need the target's tokenizer. Give --target.")
-        return {
+        return None, {
             name: [as_messages(each, asked.template_kwargs) for each in examples[: prompts.limit]]
             for name, examples in prompts.files.items()
         }
@@ -105,7 +115,7 @@ def prompt_fields(options: Options, prompts: Prompts, tokens: int) -> dict[str, 
         return {"prompt": ids, "max_tokens": max(1, min(tokens, max_length - len(ids)))}
 
     domains = prompts.encoded(chat, max_length)
-    return {name: [as_ids(ids) for ids in each] for name, each in domains.items()}
+    return chat, {name: [as_ids(ids) for ids in each] for name, each in domains.items()}
 
 
 def as_messages(example: Example, variables: dict[str, Any] | None) -> Fields:

@@ -36,7 +36,7 @@ def run(options: Options, started: float) -> None:
         state = training.run(domains, earlier_seconds + reporting.reserved_seconds)
         results = reporting.run(state)
     if is_main_process():
-        print_table(results["domains"])
+        print_table(results)
         note(f"Try it: blockdraft generate --draft {shlex.quote(str(job.folder.draft))} PROMPT")
 
 

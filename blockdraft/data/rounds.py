@@ -4,9 +4,11 @@ Each round stores a list of the prompts that it read, answered or not. A record 
 has its prompt. A round that was stopped early passes its unanswered prompts on to the next.
 """
 
-from contextlib import suppress
+import re
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from statistics import median_low
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -22,6 +24,7 @@ from blockdraft.sources.split import Split
 from blockdraft.target.chat import Chat, Refused
 
 VERSION = 1
+PLACE_IN_FILE = re.compile(r" (line|row) \d+.*$")
 
 
 def write_entries(path: Path, entries: list[Entry]) -> str:
@@ -76,7 +79,7 @@ class Growth:
             is_finished = manifest.goal.is_reached(manifest.round_prompts)
             self.settled = len(entries) if is_finished else manifest.round_cursor
         else:
-            entries = self.recovered = self._recover(chat)
+            entries = self.recovered = recovered_entries(folder, manifest, split, chat)
             self.settled = len(entries)
         history.add(entries, self.settled)
         split.select(history)
@@ -111,15 +114,39 @@ class Growth:
         manifest.save(self.folder)
         return manifest
 
-    def _recover(self, chat: Chat) -> list[Entry]:
-        """For data without a list: the examples whose prompts its shards hold."""
-        sides = answered_sides(self.folder, self.manifest.shards)
-        max_length = self.manifest.settings["max_length"]
-        entries = []
-        with working(f"Finding the prompts that {self.folder} has answered"):
-            for example in self.split.examples():
-                with suppress(Refused):
-                    fingerprint = encode_prompt(example, chat, max_length).fingerprint
-                    if fingerprint in sides:
-                        entries.append(Entry.of(example, sides[fingerprint]))
-        return entries
+
+def recovered_entries(folder: Path, manifest: Manifest, split: Split, chat: Chat) -> list[Entry]:
+    """For data without a list: the prompts that its shards hold, and those that it passed over.
+
+    A log grows at its end, so the records before a file's last answered one are old. But prompts
+    were answered in the order of their keys, so an unanswered one with a low key must be new. A
+    file with such a record among the old ones has grown in another way, and is not judged so.
+    """
+    sides = answered_sides(folder, manifest.shards)
+    answered = []
+    answered_keys = []
+    # By file, unanswered prompts with their keys: after its last answered one so far, and before.
+    waiting: defaultdict[str, list[tuple[str, Entry]]] = defaultdict(list)
+    passed_over: defaultdict[str, list[tuple[str, Entry]]] = defaultdict(list)
+    known = set()
+    with working(f"Finding the prompts that {folder} has answered"):
+        for example in split.examples():
+            entry = Entry.of(example)
+            if entry.prompt_id in known:
+                continue
+            known.add(entry.prompt_id)
+            try:
+                sample = encode_prompt(example, chat, manifest.settings["max_length"])
+            except Refused:
+                continue
+            file = PLACE_IN_FILE.sub("", example.conversation.where)
+            if sample.fingerprint in sides:
+                answered.append(entry._replace(held_out=sides[sample.fingerprint]))
+                answered_keys.append(split.key_of(example))
+                passed_over[file] += waiting.pop(file, [])
+            else:
+                waiting[file].append((split.key_of(example), entry))
+
+    low_key = median_low(answered_keys or [""])
+    old = [each for each in passed_over.values() if all(key > low_key for key, _ in each)]
+    return answered + [entry for each in old for _, entry in each]

@@ -1,59 +1,109 @@
-"""Acceptance from logged answers: one pass of the target each, and no decoding."""
+"""Acceptance from answers that exist: one pass of the target each, and no decoding."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from blockdraft import ranks
 from blockdraft.console import progress
 from blockdraft.data.batches import Anchored, Batch
+from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 from blockdraft.draft.network import Draft
-from blockdraft.eval.measure import Measured, domain_results
+from blockdraft.eval.answered import Answered
+from blockdraft.eval.lookup import replay_lookup
 from blockdraft.eval.replay import replay_answer
+from blockdraft.eval.tree_replay import lattices_along, replay_trees
+from blockdraft.inference.corpus import Corpus
+from blockdraft.inference.planner import FixedTreePlanner
+from blockdraft.inference.proposer import DraftProposer
 from blockdraft.inference.sequence import Request, Sequence
 from blockdraft.target.adapter import Target
 from blockdraft.target.trace import Trace, traces
 
 PROBED = 8  # tokens of each answer that are compared with the target's own choice
+MOST_TREE_TOKENS = 40_000  # of one set of answers, as trees are slow to replay
 
 
-class Replayed(NamedTuple):
-    answer: Sequence  # with the passes in which greedy guesses would have produced it
-    agreeing: list[bool]  # whether each probed token is the target's first choice
+@dataclass(frozen=True)
+class Replayer:
+    draft: Draft
+    target: Target
+    corpus: Corpus | None = None  # for the trees
+    features: Features | None = None  # a run's, which may spare the target's pass
+    has_trees: bool = True
+
+    def estimate(self, name: str, samples: list[Sample]) -> list[Answered]:
+        """All ranks' work, in the order of the samples."""
+        return self._each(f"Replaying {name}", samples, [None] * len(samples))
+
+    def with_baselines(self, name: str, decoded: list[Answered]) -> list[Answered]:
+        samples = [each.sample for each in decoded]
+        return self._each(f"Replaying lookup on {name}", samples, list(decoded))
+
+    def teacher_forced(self, sample: Sample, trace: Trace | None = None) -> Answered:
+        """With the passes in which greedy guesses would have produced the answer."""
+        ids = sample.ids
+        trace = trace or self._trace(sample)
+        item = Anchored.everywhere(sample)
+        produced = []
+        if len(item.anchors):
+            positions, _ = item.logit_positions(self.draft.config.guesses)
+            logged = ids[positions + 1][..., None]  # in place of the target's likeliest tokens
+            row = Batch.of(item, Trace(trace.features, logged, torch.zeros(logged.shape)))
+            batch = Batch.stack([row], self.target.device)
+            produced = replay_answer(self.draft, self.target, batch)
+        request = Request(sample.prompt, len(sample.answer))
+        answer = Sequence(request, remaining_tokens=0, tokens=sample.answer, produced=produced)
+        agreeing = trace.top_ids[:, 0].cpu() == ids[probes_of(sample) + 1]
+        return Answered(answer, agreeing=agreeing.tolist(), is_cut=sample.cut)
+
+    def _each(
+        self, label: str, samples: list[Sample], known: list[Answered | None]
+    ) -> list[Answered]:
+        tokens = torch.tensor([len(each.ids) - each.start for each in samples]).cumsum(0)
+        with_trees = max(1, int((tokens <= MOST_TREE_TOKENS).sum())) if self.has_trees else 0
+        own = ranks.share(range(len(samples)))
+        replayed = {}
+        proposer = self._proposer  # under a sharded target, all ranks must build it together
+        with self.target.with_dummy_forwards(), progress(label) as show:
+            for index in own:
+                trees = proposer if index < with_trees else None
+                replayed[index] = self._replay(samples[index], known[index], trees)
+                show(len(replayed) / len(own), f"{len(replayed)} answers")
+        by_index = dict(ranks.concatenate(list(replayed.items())))
+        return [by_index[index] for index in range(len(samples))]
+
+    def _replay(
+        self, sample: Sample, decoded: Answered | None, trees: DraftProposer | None
+    ) -> Answered:
+        trace = self._trace(sample) if decoded is None or trees else None
+        answered = decoded or self.teacher_forced(sample, trace)
+        guesses = self.draft.config.guesses
+        answered.baselines["lookup"] = replay_lookup(sample.prompt, sample.answer, guesses)
+        if trees and trace:
+            # They verify as many tokens in a pass as the chain does.
+            planner = FixedTreePlanner(1 + guesses, corpus=self.corpus)
+            lattices = lattices_along(trees, sample, trace.features[None].to(self.target.dtype))
+            answered.baselines["lookup_tree"] = replay_trees(planner, sample, None)
+            answered.baselines["draft_tree"] = replay_trees(planner, sample, lattices)
+        return answered
+
+    def _trace(self, sample: Sample) -> Trace:
+        probes = probes_of(sample)
+        if self.features is not None:
+            return self.features.get([(sample, probes)])[0]
+        return traces(self.target, [(sample.ids, probes)], self.draft.config.target_layer_ids)[0]
+
+    @cached_property
+    def _proposer(self) -> DraftProposer:
+        return DraftProposer(self.draft, self.target, use_shortlist=True)
 
 
-def teacher_forced(draft: Draft, target: Target, sample: Sample) -> Replayed:
-    ids = sample.ids
-    probes = torch.linspace(sample.start - 1, len(ids) - 2, PROBED).long().unique()
-    probes[-1] = len(ids) - 2  # so that the features reach the answer's end
-    (trace,) = traces(target, [(ids, probes)], draft.config.target_layer_ids)
-
-    item = Anchored.everywhere(sample)
-    produced = []
-    if len(item.anchors):
-        positions, _ = item.logit_positions(draft.config.guesses)
-        logged = ids[positions + 1][..., None]  # in place of the target's likeliest tokens
-        row = Batch.of(item, Trace(trace.features, logged, torch.zeros(logged.shape)))
-        produced = replay_answer(draft, target, Batch.stack([row], target.device))
-    request = Request(sample.prompt, len(sample.answer))
-    answer = Sequence(request, remaining_tokens=0, tokens=sample.answer, produced=produced)
-    return Replayed(answer, (trace.top_ids[:, 0].cpu() == ids[probes + 1]).tolist())
-
-
-def estimate(name: str, draft: Draft, target: Target, samples: list[Sample]) -> Measured:
-    own = ranks.share(list(enumerate(samples)))
-    numbered = []
-    with target.with_dummy_forwards(), progress(f"Estimating {name}") as show:
-        for number, sample in own:
-            numbered.append((number, teacher_forced(draft, target, sample)))
-            show(len(numbered) / len(own), f"{len(numbered)} answers")
-    by_number = dict(ranks.concatenate(numbered))
-    replayed = [by_number[number] for number in range(len(samples))]
-
-    answers = [each.answer for each in replayed]
-    agreeing = [agrees for each in replayed for agrees in each.agreeing]
-    results = domain_results(answers, [], draft.config.guesses)
-    results["target_agreement"] = sum(agreeing) / len(agreeing)
-    results["cut_short"] = sum(sample.cut for sample in samples)
-    return Measured(results, answers)
+def probes_of(sample: Sample) -> Tensor:
+    last = len(sample.ids) - 2
+    probes = torch.linspace(sample.start - 1, last, PROBED).long().unique()
+    probes[-1] = last  # so that the features reach the answer's end
+    return probes

@@ -1,15 +1,20 @@
-"""A draft and prompts to eval results, by decoding or by replay."""
+"""A draft and prompts to eval results, by decoding or by replay, beside n-gram lookup."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from blockdraft.budget import Budget
 from blockdraft.config import Sampling
+from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
-from blockdraft.eval.estimate import estimate
-from blockdraft.eval.measure import Measured, batched_speed, measure
+from blockdraft.eval.answered import Answered
+from blockdraft.eval.estimate import Replayer
+from blockdraft.eval.figures import domain_results, overall_results
+from blockdraft.eval.measure import batched_speed, decode_together, time_prompts
 from blockdraft.eval.results import (
     SCHEMA_VERSION,
     DomainResults,
@@ -18,7 +23,10 @@ from blockdraft.eval.results import (
     ShownAnswer,
     sampling_to_json,
 )
+from blockdraft.eval.verdict import break_even
 from blockdraft.eval.weak import weak_domains
+from blockdraft.inference.corpus import Corpus
+from blockdraft.inference.engine import SPECULATIVE_BATCH, Engine
 from blockdraft.inference.models import Models
 from blockdraft.inference.sequence import Request, Sequence
 from blockdraft.inference.text import Detokenizer
@@ -39,50 +47,107 @@ class Evaluation:
     serving_engine: str | None = None  # which has no trees, unless `tree_nodes` asks for them
     batch_size: int | None = None
     show_answers: int = 0
+    seen: Set[int] | None = None  # the fingerprints of the prompts that the draft trained on
+    traffic: dict[str, int] = field(default_factory=dict)  # each domain's count of records
+    run_corpus: Corpus | None = None  # for the baselines, where the models have no corpus
+    features: Features | None = None
 
-    def decode(self, domains: dict[str, list[list[int]]], budget: Budget) -> EvalResults:
+    def decode(self, domains: dict[str, list[list[int]]]) -> EvalResults:
         models = self.models
-        chain = models.chain_engine()
-        is_chain_only = self.serving_engine is not None and self.tree_nodes is None
-        tree = None
-        if models.uses_trees(self.sampling, self.tree_nodes, is_chain_only):
-            tree = models.tree_engine(self.tree_nodes)
-
-        results = {}
+        answered = {}
+        batched = {}
         for name, prompts in domains.items():
-            requests = seeded_requests(prompts, self.sampling, self.max_new_tokens, self.max_length)
-            results[name] = self._entry(measure(name, chain, tree, requests, self.timed, budget))
+            requests = self._requests(prompts)
+            timed = time_prompts(name, self._engines, requests[: self.timed], Budget(None))
+            rest = decode_together(
+                name, models.chain_engine(SPECULATIVE_BATCH), requests[len(timed) :]
+            )
+            decoded = [timed[index] for index in range(len(timed))] + list(map(Answered, rest))
+            answered[name] = self._replayer.with_baselines(name, decoded)
             if size := self.batch_size:
                 engines = models.chain_engine(size), models.plain_engine(size)
-                results[name]["batched"] = batched_speed(*engines, requests)
-        settings = {
+                batched[name] = batched_speed(*engines, requests)
+        results = self.results(answered, self.decoding_settings())
+        entries: dict[str, Any] = results["domains"]
+        for name, speeds in batched.items():
+            entries[name]["batched"] = speeds
+        return results
+
+    def estimate(self, domains: dict[str, list[Sample]]) -> EvalResults:
+        answered = {name: self._replayer.estimate(name, each) for name, each in domains.items()}
+        return self.results(answered, {"estimate": True})
+
+    def replay_and_time(self, name: str, samples: list[Sample], budget: Budget) -> list[Answered]:
+        """All answers are replayed. Their first prompts are then timed, while time is left."""
+        answered = self._replayer.estimate(name, samples)
+        requests = self._requests([sample.prompt for sample in samples])
+        for index, timed in time_prompts(name, self._engines, requests, budget).items():
+            answered[index].timings = timed.timings
+            answered[index].differences = timed.differences
+        return answered
+
+    def results(self, domains: dict[str, list[Answered]], settings: dict[str, Any]) -> EvalResults:
+        entries = {name: self.entry(answers) for name, answers in domains.items()}
+        results = eval_results(settings | self._setup(), entries)
+        results["overall"] = overall_results(domains, self.traffic, self._guesses)
+        return results
+
+    def entry(self, answers: list[Answered]) -> DomainResults:
+        if self.seen is not None:
+            for each in answers:
+                each.is_seen = each.sample.fingerprint in self.seen
+        entry = domain_results(answers, self._guesses)
+        if self.show_answers:
+            first = answers[: self.show_answers]
+            entry["answers"] = [shown(each.answer, self.models.chat) for each in first]
+        return entry
+
+    def decoding_settings(self) -> dict[str, Any]:
+        return {
             **sampling_to_json(self.sampling),
             "max_new_tokens": self.max_new_tokens,
             "tree_nodes": self.tree_nodes,
-            "corpus_tokens": models.corpus.answer_tokens if models.corpus else None,
+            "corpus_tokens": self.models.corpus.answer_tokens if self.models.corpus else None,
             "engine": self.serving_engine,
         }
-        return eval_results(settings | self._setup(), results)
 
-    def estimate(self, domains: dict[str, list[Sample]]) -> EvalResults:
-        draft = self.models.draft
-        assert draft is not None
-        results = {
-            name: self._entry(estimate(name, draft, self.models.target, samples))
-            for name, samples in domains.items()
-        }
-        return eval_results({"estimate": True, **self._setup()}, results)
+    def _requests(self, prompts: list[list[int]]) -> list[Request]:
+        return seeded_requests(prompts, self.sampling, self.max_new_tokens, self.max_length)
 
-    def _entry(self, measured: Measured) -> DomainResults:
-        if self.show_answers:
-            answers = measured.answers[: self.show_answers]
-            measured.figures["answers"] = [shown(each, self.models.chat) for each in answers]
-        return measured.figures
+    @property
+    def _guesses(self) -> int:
+        return self._replayer.draft.config.guesses
+
+    @cached_property
+    def _replayer(self) -> Replayer:
+        models = self.models
+        assert models.draft is not None
+        return Replayer(
+            models.draft, models.target, models.corpus or self.run_corpus, self.features
+        )
+
+    @cached_property
+    def _engines(self) -> dict[str, Engine]:
+        """To be timed, by their way of decoding."""
+        models = self.models
+        engines = {"chain": models.chain_engine()}
+        is_chain_only = self.serving_engine is not None and self.tree_nodes is None
+        if models.uses_trees(self.sampling, self.tree_nodes, is_chain_only):
+            engines["tree"] = models.tree_engine(self.tree_nodes)
+            # Only with the baselines' corpus, or the draft would race the weaker of two rivals.
+            if self._replayer.corpus is models.corpus:
+                without = replace(models, draft=None)
+                engines["tree_without_draft"] = without.tree_engine(self.tree_nodes)
+        return engines
 
     def _setup(self) -> dict[str, Any]:
         target = self.models.target
+        config = self._replayer.draft.config
+        corpus = self._replayer.corpus
         return {
-            "block_size": self.models.draft.config.block_size if self.models.draft else 1,
+            "block_size": config.block_size,
+            "break_even": break_even(config, target.shape),
+            "baseline_corpus_tokens": corpus.answer_tokens if corpus else None,
             "target": target.identity.name,
             "dtype": str(target.dtype).removeprefix("torch."),
             "device": target.device.type,

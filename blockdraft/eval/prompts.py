@@ -1,27 +1,28 @@
-"""The prompts that `eval` and `check` were asked to use, by domain."""
+"""The prompts that `eval`, `compare` and `check` were asked to use, by domain."""
 
 import math
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
+from random import Random
 
 from blockdraft.config import ColumnSettings, Selection
-from blockdraft.console import note
+from blockdraft.console import note, working
 from blockdraft.data.encoding import encode_logged, encode_prompt
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
 from blockdraft.sources.example import Conversation, Example, Skips
+from blockdraft.sources.grouping import checked_labels, refuse_unlabelled
+from blockdraft.sources.logged_sampling import LoggedSampling
 from blockdraft.sources.reading import read_source
+from blockdraft.sources.reservoir import Reservoir
 from blockdraft.sources.turns import Turns
 from blockdraft.target.chat import Chat, Refused
 
 HELD_OUT = "held_out"
-NO_LABEL = "(none)"
-MOST_GROUPS = 100
-LONGEST_LABEL = 80
 SPARE = 20  # times --limit are kept, since some may prove too long
 
 
@@ -32,23 +33,26 @@ def examples_of(conversations: Iterable[Conversation], all_turns: bool) -> Itera
     return (each.examples()[-1 if each.is_request else 0] for each in conversations)
 
 
-def grouped(examples: Iterable[Example], field: str, most: float) -> dict[str, list[Example]]:
-    groups: dict[str, list[Example]] = {}
-    for example in examples:
-        label = (example.conversation.label or NO_LABEL)[:LONGEST_LABEL]
-        group = groups.setdefault(label, [])
-        if len(group) < most:
-            group.append(example)
-        if len(groups) > MOST_GROUPS:
-            raise InputError(
-                f"--group-by {field} has over {MOST_GROUPS} values by "
-                f"{example.conversation.where}. Name a field with fewer."
-            )
-    if list(groups) == [NO_LABEL]:
-        raise InputError(
-            f"No record has the field {field}. Give --group-by a column, or a path such as a.b."
-        )
-    return dict(sorted(groups.items()))
+class Drawn:
+    """The examples of one domain that are kept: its first, or with --sample any."""
+
+    def __init__(self, selection: Selection, seed: int) -> None:
+        count = selection.limit or selection.sample
+        self.most = SPARE * max(count, 100) if count else math.inf
+        self.reservoir = Reservoir[Example](int(self.most), seed) if selection.sample else None
+        self.first: list[Example] = []
+        self.traffic = 0  # all that it was offered
+
+    def add(self, example: Example) -> None:
+        self.traffic += 1
+        if self.reservoir is not None:
+            self.reservoir.offer(example)
+        elif len(self.first) < self.most:
+            self.first.append(example)
+
+    @property
+    def examples(self) -> list[Example]:
+        return self.first if self.reservoir is None else self.reservoir.items()
 
 
 def split_name(entry: str) -> tuple[str | None, str]:
@@ -57,33 +61,46 @@ def split_name(entry: str) -> tuple[str | None, str]:
     return (name, path) if sign and not Path(entry).exists() else (None, entry)
 
 
-def read_prompt_files(selection: Selection, columns: ColumnSettings) -> dict[str, list[Example]]:
+def named_sources(entries: list[str], taken: Collection[str] = ()) -> dict[str, str]:
     """Each [NAME=]FILE under its name, or else its stem."""
     sources: dict[str, str] = {}
-    for entry in selection.prompts or []:
+    for entry in entries:
         name, source = split_name(entry)
         if name is None:
             name = Path(source.removesuffix(".gz")).stem or source
-        if name in sources or (name == HELD_OUT and selection.run):
+        if name in sources or name in taken:
             raise InputError(f"Two sets of prompts are named {name}. Name one as NAME={source}.")
         sources[name] = source
+    return sources
 
+
+def read_prompt_files(
+    selection: Selection, columns: ColumnSettings, logged: LoggedSampling, seed: int
+) -> dict[str, Drawn]:
+    sources = named_sources(selection.prompts or [], [HELD_OUT] if selection.run else [])
     field = selection.group_by
-    most = SPARE * max(selection.limit, 100) if selection.limit else None
-    domains: dict[str, list[Example]] = {}
+    is_alone = len(sources) == 1 and not selection.run
+    domains: dict[str, Drawn] = {}
     for name, source in sources.items():
         skips = Skips()
-        conversations = read_source(source, columns, False, skips, field)
-        examples = examples_of(conversations, selection.all_turns)
+        labels: set[str] = set()
+        conversations = logged.counting(read_source(source, columns, False, skips, field))
         if field:
-            prefix = f"{name}/" if len(sources) > 1 or selection.run else ""
-            groups = grouped(examples, field, most or math.inf)
-            own = {prefix + label: group for label, group in groups.items()}
-        else:
-            own = {name: list(islice(examples, most))}
-        count = sum(len(group) for group in own.values())
+            conversations = checked_labels(conversations, field, labels)
+        own: defaultdict[str, Drawn] = defaultdict(partial(Drawn, selection, seed))
+        with working(f"Reading {source}", skips.so_far):
+            for example in examples_of(conversations, selection.all_turns):
+                drawn = own[example.conversation.domain if field else name]
+                drawn.add(example)
+                # Several domains are read to the end, since their counts weigh them.
+                if is_alone and not field and len(drawn.first) == drawn.most:
+                    break
+        if field:
+            refuse_unlabelled(field, labels)
+        prefix = f"{name}/" if field and not is_alone else ""
+        count = sum(drawn.traffic for drawn in own.values())
         note(f"{source}: {skips.summary(f'{count:,} prompts')}")
-        domains |= own
+        domains |= {prefix + label: own[label] for label in sorted(own)}
     return domains
 
 
@@ -93,13 +110,25 @@ class Prompts:
     held_out: list[Sample]  # of --run
     files: dict[str, list[Example]]
     limit: int | None
+    traffic: dict[str, int]  # each domain's count of prompts, used or not
+    logged: LoggedSampling
 
     @classmethod
     def read(
-        cls, selection: Selection, columns: ColumnSettings, held_out: Sequence[Sample] = ()
+        cls,
+        selection: Selection,
+        columns: ColumnSettings,
+        held_out: Sequence[Sample] = (),
+        seed: int = 0,
     ) -> "Prompts":
-        files = read_prompt_files(selection, columns)
-        return cls(selection.draft, list(held_out[: selection.limit]), files, selection.limit)
+        logged = LoggedSampling()
+        drawn = read_prompt_files(selection, columns, logged, seed)
+        traffic = {HELD_OUT: len(held_out)} | {name: each.traffic for name, each in drawn.items()}
+        if selection.sample:
+            held_out = Random(seed).sample(held_out, len(held_out))
+        limit = selection.limit or selection.sample
+        files = {name: each.examples for name, each in drawn.items()}
+        return cls(selection.draft, list(held_out[:limit]), files, limit, traffic, logged)
 
     @property
     def has_answers(self) -> bool:
@@ -107,30 +136,46 @@ class Prompts:
         return bool(self.held_out) or any(logged)
 
     def encoded(self, chat: Chat, max_length: int) -> dict[str, list[list[int]]]:
-        domains = self._samples(partial(encode_prompt, chat=chat, max_length=max_length))
+        domains = self.unanswered(chat, max_length)
         return {name: [sample.prompt for sample in each] for name, each in domains.items()}
 
+    def unanswered(
+        self, chat: Chat, max_length: int, uncounted: Set[int] = frozenset()
+    ) -> dict[str, list[Sample]]:
+        """Prompts with a fingerprint in `uncounted` do not count towards the limit."""
+        return self._samples(partial(encode_prompt, chat=chat, max_length=max_length), uncounted)
+
     def answered(
-        self, chat: Chat, max_length: int, stop_ids: Collection[int]
+        self,
+        chat: Chat,
+        max_length: int,
+        stop_ids: Collection[int],
+        uncounted: Set[int] = frozenset(),
     ) -> dict[str, list[Sample]]:
         def encode(example: Example) -> Sample:
             if example.answer is None:
                 raise Refused("it has no answer for --estimate to replay")
             return encode_logged(example, chat, max_length, stop_ids)
 
-        return self._samples(encode)
+        return self._samples(encode, uncounted)
 
-    def _samples(self, encode: Callable[[Example], Sample]) -> dict[str, list[Sample]]:
+    def _samples(
+        self, encode: Callable[[Example], Sample], uncounted: Set[int]
+    ) -> dict[str, list[Sample]]:
         domains = {HELD_OUT: self.held_out}
         skips = Skips()
         for name, examples in self.files.items():
             samples = domains[name] = []
+            counted = 0
             for example in examples:
                 try:
                     samples.append(encode(example))
                 except Refused as error:
                     skips.add(example.conversation.where, str(error))
-                if len(samples) == self.limit:
+                    continue
+                if samples[-1].fingerprint not in uncounted:
+                    counted += 1
+                if counted == self.limit:
                     break
             if not samples:
                 note(f"Warning: {name} is left out, as none of its prompts can be used.")

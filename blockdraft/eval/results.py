@@ -28,7 +28,24 @@ class Acceptance(TypedDict):
     acceptance_by_position: list[float | None]
 
 
-class Figures(Acceptance):
+class Baseline(TypedDict):
+    """Another way to guess, replayed on the same answers."""
+
+    prompts: int
+    acceptance_length: float | None
+    acceptance_length_interval: Interval
+    # Paired, with the draft over without: its chain over `lookup`, or its tree over `lookup_tree`.
+    ratio: float | None
+    ratio_interval: Interval
+
+
+class Baselines(TypedDict, total=False):
+    lookup: Baseline  # in the context alone and on one chain, as engines have it
+    lookup_tree: Baseline  # as our loop has it, with any corpus
+    draft_tree: Baseline  # the same with the draft
+
+
+class Figures(Acceptance, Baselines):
     timed_prompts: int
     tokens_per_second: float | None
     plain_tokens_per_second: float | None
@@ -63,6 +80,10 @@ class DomainResults(Figures):
     without_loops: Figures
     differences: NotRequired[list[Difference]]
     tuned: NotRequired["DomainResults"]
+    tuned_without_draft: NotRequired["DomainResults"]
+    seen_prompts: NotRequired[int | None]  # None if the draft has no record of its training
+    unseen: NotRequired["DomainResults"]
+    prompts_digest: NotRequired[str]
     batched: NotRequired[Batched]
     answers: NotRequired[list[ShownAnswer]]
     target_agreement: NotRequired[float]
@@ -85,6 +106,25 @@ class ServedResults(ServedRound):
     plain_tokens_per_second: None
     speedup: None
     rounds: list[ServedRound]
+    lookup: NotRequired[Baseline]
+
+
+class Timed(TypedDict):
+    """Our loop's speed with the draft over that without."""
+
+    prompts: int
+    ratio: float | None
+    ratio_interval: Interval
+
+
+class Overall(Baselines):
+    """All domains, weighted by their traffic, without seen prompts and answers that loop."""
+
+    prompts: int
+    acceptance_length: float | None
+    acceptance_by_position: list[float]
+    timed: NotRequired[Timed]
+    target_agreement: NotRequired[float]
 
 
 class Validation(TypedDict):
@@ -97,6 +137,8 @@ class EvalResults(TypedDict):
     settings: dict[str, Any]
     domains: dict[str, DomainResults] | dict[str, ServedResults]
     weak_domains: dict[str, str]
+    overall: NotRequired[Overall]
+    verdict: NotRequired[dict[str, Any]]
     validation: NotRequired[dict[str, Validation]]
     training: NotRequired[dict[str, list[list[float]]]]
 
@@ -142,7 +184,16 @@ def sampling_to_json(sampling: Sampling) -> dict[str, Any]:
 
 
 def is_eval_results(path: Path) -> bool:
-    return has_keys(path, "schema_version", "settings", "domains")
+    has_domains = has_keys(path, "schema_version", "settings", "domains")
+    return has_domains and not (is_comparison(path) or is_forecast(path))
+
+
+def is_comparison(path: Path) -> bool:
+    return has_keys(path, "schema_version", "domains", "winner")
+
+
+def is_forecast(path: Path) -> bool:
+    return has_keys(path, "schema_version", "domains", "advice")
 
 
 def is_check_results(path: Path) -> bool:
@@ -151,7 +202,7 @@ def is_check_results(path: Path) -> bool:
 
 def read_results(path: Path) -> EvalResults:
     stored = read_json(path)
-    if "domains" not in stored:
+    if "domains" not in stored or "winner" in stored or "advice" in stored:
         raise InputError(
             f"{path} holds no eval results. Name a finished run, or a file of `eval --json`."
         )

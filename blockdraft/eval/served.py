@@ -4,17 +4,21 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample as MetricSample
 
-from blockdraft.config import Sampling
+from blockdraft.config import CPU_DEFAULTS, Sampling
 from blockdraft.console import progress
 from blockdraft.data.server import Server, sampling_fields
 from blockdraft.errors import InputError
 from blockdraft.eval.acceptance import ratio
-from blockdraft.eval.results import ServedRound
+from blockdraft.eval.figures import mean_length
+from blockdraft.eval.lookup import replay_lookup
+from blockdraft.eval.results import Baseline, ServedRound
+from blockdraft.target.chat import Chat
 
 COUNTER_PREFIXES = ("vllm:spec_", "llamacpp:spec_", "sglang:spec_")
 LARGEST_COUNT = 2**64
@@ -119,3 +123,21 @@ def served_round(server: Server, bodies: Sequence[dict[str, Any]], concurrency: 
         "tokens_per_second": tokens / seconds,
     }
     return Round(replies, figures)
+
+
+def lookup_on(served: Round, prompts: list[list[int]], chat: Chat) -> Baseline:
+    """On a round's answers, tokenized again, and with as many guesses if the server counts them."""
+    guesses = len(served.figures["acceptance_by_position"]) or CPU_DEFAULTS.block_size - 1
+    passes = []
+    for prompt, reply in zip(prompts, served.replies, strict=True):
+        with suppress(LookupError, TypeError, AttributeError):  # a reply without its text
+            passes.append(replay_lookup(prompt, chat.encode(reply["choices"][0]["text"]), guesses))
+    length, bounds = mean_length(passes, [1.0] * len(passes))
+    own = served.figures["acceptance_length"]
+    return {
+        "prompts": len(passes),
+        "acceptance_length": length,
+        "acceptance_length_interval": bounds,
+        "ratio": own / length if own and length else None,
+        "ratio_interval": None,  # the server's counters do not tell prompts apart
+    }

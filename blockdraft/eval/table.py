@@ -10,12 +10,16 @@ from rich.table import Table
 from rich.text import Text
 
 from blockdraft.console import printable
-from blockdraft.eval.results import CheckResults, Difference
+from blockdraft.eval.results import CheckResults, Difference, EvalResults
 from blockdraft.eval.weak import weak_domains
+from blockdraft.formats.verdict import Verdict
 
 Row = Mapping[str, Any]  # any of the results' types that holds figures
 
 USUAL_AGREEMENT = 0.95
+NO_VERDICT = (
+    "There is no verdict, as these results lack n-gram lookup. `blockdraft eval` gives one."
+)
 COLUMNS = {
     "prompts": ("prompts", "d"),
     "acceptance_length": ("acceptance length", ".2f"),
@@ -42,35 +46,74 @@ def difference(found: Difference) -> str:
     )
 
 
-def print_table(domains: Mapping[str, Row]) -> None:
+def print_rows(table: Table) -> None:
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def print_table(results: EvalResults) -> None:
+    domains: Mapping[str, Row] = results["domains"]
+    has_corpus = bool(results["settings"].get("baseline_corpus_tokens"))
     table = Table("domain", box=box.SIMPLE_HEAD, show_edge=False)
     for title, _ in COLUMNS.values():
         table.add_column(title, justify="right")
     remarks = []
     for name, domain in domains.items():
-        for label, row in rows_of(name, domain).items():
+        for label, row in rows_of(name, domain, has_corpus).items():
             cells = (with_margin(row, key, style) for key, (_, style) in COLUMNS.items())
             table.add_row(Text(printable(label)), *cells)
         remarks += [f"{name}: {remark}" for remark in remarks_on(domain)]
     remarks += [f"Weak on {name}: {reason}." for name, reason in weak_domains(domains).items()]
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    if "verdict" in results:
+        remarks += ["", "Verdict", *Verdict.from_json(results["verdict"]).sentences()]
+    elif "server" not in results["settings"]:
+        remarks.append(NO_VERDICT)
+    print_rows(table)
     print(printable("\n".join(remarks)))
 
 
-def rows_of(name: str, domain: Row) -> dict[str, Row]:
-    if "rounds" in domain:
-        return {f"{name}, {each['concurrency']} at once": each for each in domain["rounds"]}
-    rows = {name: domain}
-    if domain.get("looping_answers"):
-        rows["  without loops"] = domain["without_loops"]
+def baseline_titles(has_corpus: bool) -> dict[str, str]:
+    return {
+        "lookup": "n-gram lookup, as in engines",
+        "lookup_tree": "tree of lookup and corpus" if has_corpus else "tree of lookup",
+        "draft_tree": "tree of draft, lookup and corpus"
+        if has_corpus
+        else "tree of draft and lookup",
+    }
+
+
+def minor_rows(domain: Row, has_corpus: bool) -> dict[str, Row]:
+    """What stands under a domain's own row, here and in the report."""
+    rows = {
+        title: domain[key] for key, title in baseline_titles(has_corpus).items() if key in domain
+    }
+    parts = {}
+    if domain.get("looping_answers") and "without_loops" in domain:
+        parts["without loops"] = domain["without_loops"]
+    if domain.get("seen_prompts"):
+        parts["not trained on"] = domain["unseen"]
+    for title, part in parts.items():
+        rows[title] = part
+        if "lookup" in part:
+            rows[f"{title}, n-gram lookup"] = part["lookup"]
     if tuned := domain.get("tuned"):
-        rows["  tree and lookup"] = tuned
+        rows["timed: tree and lookup"] = tuned
+    if tuned := domain.get("tuned_without_draft"):
+        rows["timed: the same without the draft"] = tuned
     if batched := domain.get("batched"):
-        rows[f"  {batched['batch_size']} at once"] = batched
+        rows[f"{batched['batch_size']} at once"] = batched
     return rows
 
 
+def rows_of(name: str, domain: Row, has_corpus: bool) -> dict[str, Row]:
+    rows = {name: domain}
+    if "rounds" in domain:
+        rows = {f"{name}, {each['concurrency']} at once": each for each in domain["rounds"]}
+    return rows | {f"  {title}": row for title, row in minor_rows(domain, has_corpus).items()}
+
+
 def remarks_on(domain: Row) -> Iterator[str]:
+    if seen := domain.get("seen_prompts"):
+        yield f"the draft trained on {seen:,} of {domain['prompts']:,} prompts, which flatters it"
     if shares := domain["acceptance_by_position"]:
         yield "acceptance by position " + " ".join(cell(share, ".2f") for share in shares)
     for row in (domain, domain.get("tuned", {})):

@@ -1,7 +1,7 @@
 """Greedy decoding with trees, replayed on the host over answers that already exist.
 
-The draft runs once for each anchor that a replay reaches, on the target's stored features, so any
-number of planners can be compared on an answer without running the target.
+The draft runs on the target's stored features, so any number of planners can be compared on an
+answer without running the target.
 """
 
 from collections.abc import Callable
@@ -15,12 +15,13 @@ from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 from blockdraft.inference.lookup import NgramLookup
 from blockdraft.inference.planner import Planner
-from blockdraft.inference.proposer import Lattice, Proposer
+from blockdraft.inference.proposer import DraftProposer, Lattice
 from blockdraft.inference.sequence import GREEDY, Request, Sequence
 from blockdraft.inference.tree import Tree
-from blockdraft.target.cache import KVCache, Span
 
 Lattices = Callable[[int], Lattice]  # by the anchor's position
+
+ANCHORS_AT_ONCE = 32  # each has logits for all its guesses
 
 
 def context_of(sample: Sample, features: Features) -> Tensor:
@@ -30,22 +31,25 @@ def context_of(sample: Sample, features: Features) -> Tensor:
 
 
 @torch.no_grad()
-def lattices_along(proposer: Proposer, sample: Sample, context: Tensor) -> Lattices:
-    device = context.device
-    last = len(sample.ids) - 1
-    kv_cache = KVCache(1, len(sample.ids) + proposer.guesses)
-    proposer.observe(context, Span.at(0, [0], last, device), kv_cache)
-
-    def row(value: int) -> Tensor:
-        return torch.tensor([value], device=device)
+def lattices_along(proposer: DraftProposer, sample: Sample, context: Tensor) -> Lattices:
+    """The draft runs for a stretch of anchors at once, when the first of them is asked for."""
+    draft = proposer.draft
+    ids = sample.ids.to(context.device)
+    last = len(ids) - 1
+    read = draft.context(context)
 
     @cache
     @torch.no_grad()
+    def stretch(first: int) -> list[np.ndarray]:
+        anchors = torch.arange(first, min(first + ANCHORS_AT_ONCE, last), device=ids.device)
+        tokens = ids[anchors]
+        (states,) = draft(proposer.target.embedding, tokens[None], anchors[None], read)
+        return [part.cpu().numpy() for part in proposer.score(tokens, states)]
+
+    @cache
     def lattice_at(anchor: int) -> Lattice:
-        span = Span.at(0, [anchor - 1], 1, device)
-        token = int(sample.ids[anchor])
-        proposal = proposer.propose(row(token), row(anchor), row(last - anchor), span, kv_cache)
-        candidates, scores, others = (part[0].cpu().numpy() for part in proposal)
+        row = (anchor - sample.start) % ANCHORS_AT_ONCE
+        candidates, scores, others = (part[row] for part in stretch(anchor - row))
         return Lattice(candidates, scores, others, np.zeros(candidates.shape), GREEDY)
 
     return lattice_at

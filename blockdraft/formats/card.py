@@ -1,45 +1,33 @@
-"""The model card, and the facts behind it. Neither holds any of the training text."""
+"""The facts behind a model card, as card.json stores them. They hold none of the training text."""
 
-import json
-import re
+from base64 import b64decode, b64encode
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
-from blockdraft.console import printable
+import numpy as np
+
 from blockdraft.draft.config import DraftConfig
 from blockdraft.errors import InputError, first_line
-from blockdraft.files import atomic, check_version, has_keys, read_json, write_json
+from blockdraft.files import check_version, has_keys, read_json
 from blockdraft.formats.dflash import read_key
-from blockdraft.formats.engines import ENGINES, TARGET_GGUF, Pairing, ServingEngine, shell_line
+from blockdraft.formats.engines import Pairing
 from blockdraft.formats.reading import locate_draft, read_keys
+from blockdraft.formats.verdict import Verdict
 from blockdraft.target.loading import explained, load_config, revision_of
 from blockdraft.target.weights import find
 
 VERSION = 1
 FACTS = "card.json"
-PAGE = "README.md"
-TITLES = {"dflash": "DFlash", "dflash2": "DFlash2"}  # by architecture
-SIGNATURE = "<!-- Written by blockdraft from card.json. Remove this line to keep your edits. -->"
+# A draft is untrained under this many steps, or under this share of those that it needs.
+FEWEST_STEPS = 30
+UNTRAINED_SHARE = 0.1
 
 
 def is_card(path: Path) -> bool:
     """Whether blockdraft wrote this card.json."""
     return has_keys(path, "format_version", "target", "family", "steps", "data")
-
-
-def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
-
-
-def literal(text: str) -> str:
-    """A code span, in which Markdown and HTML do nothing."""
-    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
-    if not longest_run:
-        return f"`{one_line(text)}`"
-    fence = "`" * (longest_run + 1)
-    return f"{fence} {one_line(text)} {fence}"
 
 
 @dataclass(frozen=True)
@@ -81,6 +69,47 @@ def decoded_figures(decoded: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 @dataclass(frozen=True)
+class Ancestor:
+    """A draft that this one was adapted from."""
+
+    name: str
+    steps: int | None  # None for a draft from elsewhere
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Ancestor":
+        return cls(read_key(stored, "name", str), read_key(stored, "steps", int, NoneType))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "steps": self.steps}
+
+
+class Contexts(NamedTuple):
+    """Of the training samples, in tokens of a prompt and its answer together."""
+
+    shortest: int
+    median: int
+    longest: int
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Contexts":
+        return cls(*(read_key(stored, key, int) for key in ("shortest", "median", "longest")))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"shortest": self.shortest, "median": self.median, "longest": self.longest}
+
+
+def packed_fingerprints(fingerprints: frozenset[int]) -> str:
+    return b64encode(np.array(sorted(fingerprints), dtype="<u8").tobytes()).decode()
+
+
+def unpacked_fingerprints(text: str) -> frozenset[int]:
+    try:
+        return frozenset(np.frombuffer(b64decode(text, validate=True), dtype="<u8").tolist())
+    except ValueError as error:
+        raise TypeError("'seen'") from error
+
+
+@dataclass(frozen=True)
 class Card:
     target: str | None = None
     revision: str | None = None
@@ -89,6 +118,27 @@ class Card:
     steps: int | None = None
     data: list[Source] = field(default_factory=list)
     decoded: dict[str, Any] | None = None  # prompts, temperature and acceptance_length of an eval
+    verdict: Verdict | None = None
+    lineage: list[Ancestor] = field(default_factory=list)  # the oldest first
+    round: int | None = None  # of its run
+    contexts: Contexts | None = None
+    needed_steps: int | None = None  # by a rule of thumb, counting those of its ancestors
+    # The fingerprints of the prompts that it or an ancestor trained on.
+    seen: frozenset[int] | None = field(default=None, repr=False)
+
+    @property
+    def total_steps(self) -> int:
+        return (self.steps or 0) + sum(ancestor.steps or 0 for ancestor in self.lineage)
+
+    @property
+    def has_few_steps(self) -> bool:
+        return self.needed_steps is not None and self.total_steps < self.needed_steps
+
+    @property
+    def is_untrained(self) -> bool:
+        if self.needed_steps is None:
+            return False
+        return self.total_steps < max(FEWEST_STEPS, UNTRAINED_SHARE * self.needed_steps)
 
     @staticmethod
     def target_facts(name: str) -> dict[str, Any]:
@@ -119,6 +169,10 @@ class Card:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Card":
+        verdict = read_key(stored, "verdict", dict, NoneType)
+        contexts = read_key(stored, "contexts", dict, NoneType)
+        lineage = read_key(stored, "lineage", list, NoneType) or []
+        seen = read_key(stored, "seen", str, NoneType)
         return cls(
             target=read_key(stored, "target", str, NoneType),
             revision=read_key(stored, "revision", str, NoneType),
@@ -127,9 +181,23 @@ class Card:
             steps=read_key(stored, "steps", int, NoneType),
             data=[Source.from_json(source) for source in read_key(stored, "data", list)],
             decoded=decoded_figures(read_key(stored, "decoded", dict, NoneType)),
+            verdict=Verdict.from_json(verdict) if verdict else None,
+            lineage=[Ancestor.from_json(ancestor) for ancestor in lineage],
+            round=read_key(stored, "round", int, NoneType),
+            contexts=Contexts.from_json(contexts) if contexts else None,
+            needed_steps=read_key(stored, "needed_steps", int, NoneType),
+            seen=None if seen is None else unpacked_fingerprints(seen),
         )
 
     def to_json(self) -> dict[str, Any]:
+        optional = {
+            "verdict": self.verdict.to_json() if self.verdict else None,
+            "lineage": [ancestor.to_json() for ancestor in self.lineage] or None,
+            "round": self.round,
+            "contexts": self.contexts.to_json() if self.contexts else None,
+            "needed_steps": self.needed_steps,
+            "seen": None if self.seen is None else packed_fingerprints(self.seen),
+        }
         return {
             "format_version": VERSION,
             "target": self.target,
@@ -139,81 +207,8 @@ class Card:
             "steps": self.steps,
             "data": [source.to_json() for source in self.data],
             "decoded": decoded_figures(self.decoded),
+            **{key: value for key, value in optional.items() if value is not None},
         }
 
     def pairing(self, config: DraftConfig) -> Pairing:
         return Pairing(config, self.target or "TARGET", self.revision, self.family)
-
-    def write(self, folder: Path, config: DraftConfig, format: str = "draft") -> None:
-        """A page that the user wrote is left alone."""
-        write_json(folder / FACTS, self.to_json())
-        page = folder / PAGE
-        if not page.exists() or (page.is_file() and SIGNATURE.encode() in page.read_bytes()):
-            with atomic(page) as scratch:
-                scratch.write_text("\n\n".join(self._page(config, format)) + "\n", encoding="utf-8")
-
-    def _page(self, config: DraftConfig, format: str) -> list[str]:
-        """The README's paragraphs."""
-        base_model = ""
-        if self.target and not Path(self.target).is_absolute():  # a hub name
-            base_model = f"base_model: {json.dumps(self.target)}\n"
-        paragraphs = [
-            f"---\n{base_model}tags: [speculative-decoding, dflash]\n---\n{SIGNATURE}",
-            f"# A {TITLES[config.architecture]} draft",
-            "It guesses a block of tokens for its target to verify, and cannot generate alone.",
-            self._summary(config, format),
-            "## Data and acceptance",
-            *self._measurements(format),
-            "## Serving",
-            "Run the commands in this folder.",
-        ]
-        for engine in ENGINES.values():
-            paragraphs += serving(engine, self.pairing(config), format)
-        return paragraphs
-
-    def _summary(self, config: DraftConfig, format: str) -> str:
-        lines = [f"- Target: {literal(self.target) if self.target else 'not recorded'}"]
-        if self.revision:
-            lines.append(f"- Its revision: {literal(self.revision)}")
-        if self.digest:
-            lines.append(f"- Digest of its weights: {literal(self.digest)}")
-        lines.append(f"- Layers: {len(config.windows)}; guesses per block: {config.guesses}")
-        if self.steps is not None:
-            lines.append(f"- Training steps: {self.steps:,}")
-        if format != "draft":
-            lines.append(f"- Exported as {format}")
-        return "\n".join(lines)
-
-    def _measurements(self, format: str) -> list[str]:
-        if not self.data:
-            return ["Not recorded. `blockdraft eval` measures acceptance."]
-        lines = []
-        for source in self.data:
-            size = f"{source.answers:,} answers with {source.tokens:,} tokens"
-            validation = "not validated"
-            if source.validation:
-                validation = f"{source.validation:.2f} in greedy validation"
-            lines.append(f"- {literal(source.name)}: {size}; {validation}")
-        if decoded := self.decoded:
-            lines.append(
-                f"- Decoding {decoded['prompts']} held-out prompts at temperature "
-                f"{decoded['temperature']:g}: {decoded['acceptance_length']:.2f}"
-            )
-        when = ", before quantization" if format in ("fp8", "nvfp4") else ""
-        return [f"Figures are tokens per target pass, on one chain{when}.", "\n".join(lines)]
-
-
-def serving(engine: ServingEngine, pairing: Pairing, format: str) -> list[str]:
-    """An engine's paragraphs: its commands, or the reason why it cannot run the draft."""
-    paragraphs = [f"### {engine.title}"]
-    if objection := engine.objection(pairing):
-        return [*paragraphs, f"It cannot run this draft: {objection}."]
-    if engine.format == "gguf":
-        paragraphs.append(f"`{TARGET_GGUF}` is the target in GGUF.")
-    commands = []
-    draft = "."
-    if not engine.serves(format, pairing):
-        draft = "draft.gguf" if engine.format == "gguf" else f"./{engine.format}"
-        commands.append(f"blockdraft export --draft . --format {engine.format} --out {draft}")
-    commands.append(shell_line(engine.command(pairing, draft)))
-    return [*paragraphs, "\n".join(f"    {one_line(command)}" for command in commands)]

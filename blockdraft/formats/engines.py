@@ -31,6 +31,7 @@ class Pairing:
 @dataclass(frozen=True)
 class ServingEngine:
     title: str
+    least_version: str  # the oldest that our drafts were checked against
     format: ExportFormat  # of `export`
     takes: tuple[str, ...]  # formats that it loads, with "draft" for a run's own
     closed_families: tuple[str, ...]  # targets that it reads no features from
@@ -133,6 +134,7 @@ def shell_line(words: list[str]) -> str:
 
 VLLM = ServingEngine(
     title="vLLM 0.35",
+    least_version="0.35.0, the oldest that was checked",
     format="vllm",
     takes=("draft", "sglang", "speculators", "fp8", "nvfp4"),
     closed_families=("gpt2",),
@@ -141,6 +143,7 @@ VLLM = ServingEngine(
 )
 SGLANG = ServingEngine(
     title="SGLang 1.0",
+    least_version="1.0.1, the oldest that was checked",
     format="sglang",
     takes=("draft", "vllm", "fp8", "nvfp4"),
     closed_families=OLDER_FAMILIES,
@@ -150,6 +153,7 @@ SGLANG = ServingEngine(
 )
 LLAMA_CPP = ServingEngine(
     title="llama.cpp",
+    least_version="commit f5e6915c2, the oldest that was checked; build 9222 is too old",
     format="gguf",
     takes=(),
     closed_families=OLDER_FAMILIES,

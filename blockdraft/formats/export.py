@@ -27,7 +27,8 @@ from blockdraft.files import (
     write_json,
 )
 from blockdraft.formats import dflash, gguf_file, speculators
-from blockdraft.formats.card import FACTS, PAGE, Card, is_card
+from blockdraft.formats.card import FACTS, Card, is_card
+from blockdraft.formats.card_page import PAGE, render, write_card, write_page
 from blockdraft.formats.compressed import CompressedDraft, quantize
 from blockdraft.formats.dflash import Origin
 from blockdraft.formats.engines import (
@@ -204,7 +205,12 @@ def write_gguf(out: Path, draft: Draft, origin: Origin | None, card: Card, compa
         note("This draft has no shortlist, so it keeps using the target's whole LM head.")
     remove_scratch(out.parent, out.name)
     has_mrope = "mrope_section" in rope
-    gguf_file.write(out, draft, load_tokenizer(target), has_mrope, own_keys, compact, head_rows)
+    page = render(card, draft.config, "gguf", f"./{out.name}")
+    tokenizer = load_tokenizer(target)
+    gguf_file.write(out, draft, tokenizer, has_mrope, own_keys, compact, head_rows, page)
+    beside = out.with_name(f"{out.name}.md")
+    remove_scratch(beside.parent, beside.name)
+    write_page(beside, page)
     return out
 
 
@@ -254,5 +260,5 @@ def write_files(
         # Only now, so that an earlier export outlives a failure of the one long write.
         write_json(out / CONFIG, MARK | {UNFINISHED: True})
     dflash.write_shortlist(out, shortlist)
-    card.write(out, config, format)
+    write_card(out, card, config, format)
     write_json(out / CONFIG, stored_config | MARK)

@@ -142,6 +142,7 @@ def write(
     own: dict[str, Any],
     compact: bool = False,
     head_rows: Tensor | None = None,
+    description: str = "",
 ) -> None:
     """`head_rows` are the shortlist's rows of the target's LM head, to use in place of it."""
     own = own | {"shortlist": draft.shortlist}
@@ -159,6 +160,7 @@ def write(
             else:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         writer.add_string(OWN_KEY, json.dumps(own))
+        writer.add_description(description)
         add_vocabulary(writer, tokenizer, draft.config.vocab_size)
         writer.add_mask_token_id(draft.config.mask_token_id)
         for name, tensor in tensors.items():

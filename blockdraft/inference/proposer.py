@@ -84,8 +84,11 @@ class DraftProposer:
     def propose(
         self, tokens: Tensor, anchors: Tensor, max_guesses: Tensor, span: Span, cache: KVCache
     ) -> Proposal:
+        return self.score(tokens, self.states(tokens, anchors, max_guesses, span, cache))
+
+    def score(self, tokens: Tensor, hidden: Tensor) -> Proposal:
+        """From the anchors' ids, and the `states` of their blocks."""
         draft = self.draft
-        hidden = self.states(tokens, anchors, max_guesses, span, cache)
         logits = draft.scale_logits(self.lm_head(hidden)).float()
         count = draft.config.head.top_k if draft.config.head else HEADLESS_CANDIDATES
         best, indices = logits.topk(min(count, logits.shape[-1]))

@@ -5,7 +5,7 @@ page.html draws them as SVG.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from blockdraft.console import printable
-from blockdraft.eval.weak import weak_domains
+from blockdraft.eval.table import NO_VERDICT, minor_rows
+from blockdraft.eval.weak import fair_figures, weak_domains
 from blockdraft.files import atomic
+from blockdraft.formats.verdict import Verdict
 
 Results = dict[str, Any]
 Point = tuple[float, float]
@@ -107,12 +109,15 @@ class DomainResult:
     domain: str
     colour: int
     figures: dict[str, Any]
+    has_corpus: bool  # in its baselines
 
     @property
-    def clean(self) -> dict[str, Any]:
-        """Without the answers that loop, unless all do."""
-        found = self.figures.get("without_loops", {})
-        return found if found.get("acceptance_length") else self.figures
+    def clean(self) -> Mapping[str, Any]:
+        return fair_figures(self.figures)
+
+    @property
+    def minor(self) -> Mapping[str, Any]:
+        return minor_rows(self.figures, self.has_corpus)
 
     def by_position(self, name: str) -> Line:
         shares = enumerate(self.clean["acceptance_by_position"], 1)
@@ -163,6 +168,30 @@ def as_text(value: Any) -> Any:
     return value
 
 
+def verdict_of(results: Results) -> Verdict | None:
+    return Verdict.from_json(results["verdict"]) if "verdict" in results else None
+
+
+def unlike_prompts(drafts: dict[str, Results]) -> str | None:
+    """A warning, unless all results are known to be on the same prompts."""
+    differing = []
+    unknown = []
+    for name in dict.fromkeys(name for each in drafts.values() for name in each["domains"]):
+        entries = [each["domains"].get(name, {}) for each in drafts.values()]
+        digests = {entry.get("prompts_digest") for entry in entries}
+        if len({entry.get("prompts") for entry in entries}) > 1 or len(digests - {None}) > 1:
+            differing.append(name)
+        elif None in digests and len(drafts) > 1:
+            unknown.append(name)
+    if not (differing or unknown):
+        return None
+    verb = "differ" if differing else "are not recorded, and may differ"
+    return (
+        f"The prompts of {', '.join(differing or unknown)} {verb} between these results. "
+        "`blockdraft compare` measures two drafts on the same answers."
+    )
+
+
 def render(drafts: dict[str, Results]) -> str:
     """One draft's domains share their charts. With several drafts, each domain has its own."""
     names = list(dict.fromkeys(name for each in drafts.values() for name in each["domains"]))
@@ -172,7 +201,9 @@ def render(drafts: dict[str, Results]) -> str:
         for draft_number, (draft, results) in enumerate(drafts.items()):
             if name in results["domains"]:
                 number = draft_number if is_comparison else domain_number
-                rows.append(DomainResult(draft, name, number % COLOURS, results["domains"][name]))
+                has_corpus = bool(results["settings"].get("baseline_corpus_tokens"))
+                figures = results["domains"][name]
+                rows.append(DomainResult(draft, name, number % COLOURS, figures, has_corpus))
     if is_comparison:
         panels = [(name, {row.draft: row for row in rows if row.domain == name}) for name in names]
     else:  # no chart has more lines than there are colours
@@ -190,6 +221,9 @@ def render(drafts: dict[str, Results]) -> str:
         drafts=drafts,
         rows=rows,
         is_comparison=is_comparison,
+        verdicts={name: verdict_of(each) for name, each in drafts.items()},
+        no_verdict=NO_VERDICT,
+        unlike_prompts=unlike_prompts(drafts),
         weak={name: weak_domains(each["domains"]) for name, each in drafts.items()},
         panels=[(title, acceptance_charts(named)) for title, named in panels],
         training=training_charts(drafts),

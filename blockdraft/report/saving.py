@@ -5,9 +5,11 @@ from pathlib import Path
 from jinja2 import TemplateError
 
 from blockdraft.console import note
+from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError, first_line
 from blockdraft.eval.results import EvalResults, read_results
-from blockdraft.files import claim_output, remove_scratch, write_json
+from blockdraft.files import claim_output, remove_scratch, tensor_checksum, write_json
+from blockdraft.formats.dflash import stored_tensors
 from blockdraft.report.curves import training_curves
 from blockdraft.report.page import is_replaceable, render, write_page
 
@@ -16,6 +18,11 @@ def claim_page(option: str) -> Path:
     path = Path(option).expanduser()
     claim_output(path, "--html", is_replaceable, "report")
     return path
+
+
+def draft_settings(name: str, draft: Draft) -> dict[str, str]:
+    """How results name a draft. The checksum tells apart those that one folder has held in turn."""
+    return {"draft": name, "draft_checksum": tensor_checksum(stored_tensors(draft))}
 
 
 def add_curves(results: EvalResults, run: Path) -> None:

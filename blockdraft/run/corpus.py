@@ -59,3 +59,15 @@ def first_texts(samples: Iterable[Sample], most_tokens: int) -> list[Text]:
             break
         texts.append(Text(ids, sample.start - skipped))
     return texts
+
+
+def own_corpus(draft: str) -> Corpus | None:
+    """Of the run that keeps this draft, for the baselines."""
+    run = RunFolder.of_draft(draft)
+    if run is None:
+        return None
+    try:
+        return read_corpus(str(run.path)).ngrams
+    except InputError as error:
+        note(f"The baselines have no corpus, since the run's data cannot be read: {error}")
+        return None

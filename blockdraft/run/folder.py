@@ -39,6 +39,7 @@ from blockdraft.files import (
     write_json,
 )
 from blockdraft.formats.card import FACTS, Card, is_card
+from blockdraft.formats.card_page import write_card
 from blockdraft.formats.dflash import SHORTLIST, Origin, is_shortlist, save_draft, stored_tensors
 from blockdraft.target.weights import WEIGHTS
 from blockdraft.train import checkpoint
@@ -88,6 +89,13 @@ class RunFolder:
     @classmethod
     def of_domain(cls, domain: Domain) -> "RunFolder":
         return cls(domain.folder.parent)
+
+    @classmethod
+    def of_draft(cls, draft: str) -> "RunFolder | None":
+        """The run that keeps its draft there, if any does."""
+        path = Path(draft).expanduser().resolve()
+        run = cls(path.parent)
+        return run if run.draft == path and (run.path / "run.json").is_file() else None
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -230,7 +238,7 @@ class RunFolder:
             written["checkpoint"] = True
         self.record("written", written)
         save_draft(draft, origin, self.draft)
-        card.write(self.draft, draft.config)
+        write_card(self.draft, card, draft.config)
 
     def draft_checksum(self) -> str | None:
         """None if the weights are missing or cut."""

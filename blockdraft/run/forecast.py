@@ -81,10 +81,16 @@ def rough(number: float) -> str:
     return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:g}"
 
 
+def needed_steps(weights: int, recipe: Recipe, data: Data) -> float:
+    """For a new draft of so many weights."""
+    blocks = weights / WEIGHTS_PER_TOKEN
+    return blocks / (recipe.global_batch * min(recipe.anchors, data.lengths.answer))
+
+
 def shortfalls(weights: int, recipe: Recipe, data: Data, steps: float, flag: str) -> list[str]:
     """What a new draft of so many weights lacks, if `flag` decides its steps."""
     least = weights / WEIGHTS_PER_TOKEN
-    least_steps = least / (recipe.global_batch * min(recipe.anchors, data.lengths.answer))
+    least_steps = needed_steps(weights, recipe, data)
     lacks = []
     if data.tokens < least:
         lacks.append(

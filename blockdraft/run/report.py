@@ -1,24 +1,36 @@
-"""The report stage: decode held-out prompts with the trained draft, in the time that is left."""
+"""The report stage: replay all held-out answers by domain, and time some in what time is left."""
 
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from blockdraft import ranks
 from blockdraft.budget import Budget
-from blockdraft.config import DEFAULT_NEW_TOKENS, ReportSettings, Sampling
+from blockdraft.config import DEFAULT_NEW_TOKENS, FeatureSettings, ReportSettings, Sampling
 from blockdraft.console import note
 from blockdraft.data.domains import Domain
+from blockdraft.data.features import Features
+from blockdraft.data.labels import Labels
+from blockdraft.data.shards import Sample
+from blockdraft.eval.answered import Answered
 from blockdraft.eval.evaluation import Evaluation
 from blockdraft.eval.prompts import HELD_OUT
 from blockdraft.eval.results import EvalResults, read_results
+from blockdraft.eval.verdict import judge
 from blockdraft.formats.card import Card
+from blockdraft.formats.card_page import write_card
 from blockdraft.formats.reading import load_draft, read_config
+from blockdraft.formats.verdict import Verdict
 from blockdraft.inference.costs import plain_pass_seconds
 from blockdraft.inference.models import Models, for_decoding
-from blockdraft.report.saving import add_curves, save_results
+from blockdraft.report.saving import add_curves, draft_settings, save_results
+from blockdraft.run.corpus import own_corpus
 from blockdraft.run.folder import RunFolder
 from blockdraft.run.job import Job
+from blockdraft.run.lineage import card_with_history
+from blockdraft.sources.example import NO_LABEL
 from blockdraft.target.chat import Chat
 from blockdraft.target.loading import load_tokenizer
 from blockdraft.train.state import TrainState
@@ -33,6 +45,7 @@ MOST_SPARE_SECONDS = 120
 class ReportStage:
     def __init__(self, job: Job, domains: list[Domain]) -> None:
         self.job = job
+        self.domains = domains
         manifests = [domain.manifest for domain in domains]
         self.prepared = sum(each.counts.get("prompts", 0) for each in manifests)
         self.max_length = max(each.settings["max_length"] for each in manifests)
@@ -40,8 +53,8 @@ class ReportStage:
         self.max_new_tokens = min(DEFAULT_NEW_TOKENS, longest_answer)
 
         seconds = 60 * (job.budget.minutes or 0)
-        # At the least, one prompt is decoded on a chain, with a tree and plainly.
-        least = 3.5 * self.max_new_tokens * plain_pass_seconds(job.target, 1)
+        # At the least, one prompt is decoded on a chain, with two trees and plainly.
+        least = 4.5 * self.max_new_tokens * plain_pass_seconds(job.target, 1)
         self.eval_seconds = max(least, min(EVAL_SHARE * seconds, MOST_EVAL_SECONDS))
         self.spare_seconds = min(SPARE_SHARE * seconds, MOST_SPARE_SECONDS)
 
@@ -57,6 +70,7 @@ class ReportStage:
             "prepared": self.prepared,
             "verify": job.options[Sampling].verify,
             "show_answers": job.options[ReportSettings].show_answers,
+            "group_by": job.flags.group_by,
         }
         earlier_step = job.plan.checkpoint.state.best_step if job.plan.checkpoint else 0
         results = ranks.on_main(partial(current_report, job.folder, basis, earlier_step))
@@ -69,23 +83,71 @@ class ReportStage:
 
     def _evaluate(self) -> EvalResults:
         job = self.job
-        prompts = [sample.prompt for sample in ranks.on_main(job.folder.held_out_samples)]
-        if not prompts:
+        place = str(job.folder.draft)
+        held_out = ranks.on_main(
+            partial(labelled_held_out, self.domains, self._names, job.flags.group_by)
+        )
+        if not held_out:
             note(
                 "Nothing was held out, which takes two files or conversations, so eval is skipped."
             )
-        draft = for_decoding(load_draft(str(job.folder.draft)), job.target)
+        loaded = load_draft(place)
+        named = draft_settings(place, loaded)
+        draft = for_decoding(loaded, job.target)
+        caches = [job.folder.features, *(RunFolder.of_domain(d).features for d in self.domains)]
+        taps = draft.config.target_layer_ids
+        # The cache is only read, so that the report leaves a finished run as it is.
+        features = replace(job.options[FeatureSettings], cache_gb=0)
+        card = ranks.on_main(partial(card_with_history, place))
         evaluation = Evaluation(
-            Models(job.target, draft, Chat(load_tokenizer(job.plan.target))),
+            Models(job.target, draft, Chat(load_tokenizer(job.plan.target)), own_corpus(place)),
             job.options[Sampling],
             self.max_new_tokens,
             self.max_length,
             show_answers=job.options[ReportSettings].show_answers,
+            seen=card.seen,
+            features=Features(job.target, taps, caches, features),
         )
         # What training left over goes to eval, and what it overran comes out of eval.
         left = job.budget.left() - self.spare_seconds
         seconds = min(max(left, self.eval_seconds / 2), 2 * self.eval_seconds)
-        return evaluation.decode({HELD_OUT: prompts} if prompts else {}, Budget(seconds / 60))
+        samples = [sample for _, sample in held_out]
+        answers = evaluation.replay_and_time(HELD_OUT, samples, Budget(seconds / 60))
+
+        by_domain: defaultdict[str, list[Answered]] = defaultdict(list)
+        for (name, _), answer in zip(held_out, answers, strict=True):
+            by_domain[name].append(answer)
+        domains = dict(sorted(by_domain.items()))
+        if answers and not job.flags.group_by and len(domains) == 1:
+            domains = {HELD_OUT: answers}
+        settings = evaluation.decoding_settings() | named | {"replayed": True}
+        results = evaluation.results(domains, settings)
+        if answers and not job.flags.group_by:  # programs read the total under this name
+            entries: dict[str, Any] = results["domains"]
+            results["domains"] = {HELD_OUT: evaluation.entry(answers)} | entries
+        add_curves(results, job.folder.path)
+        results["verdict"] = judge(results, card).to_json()
+        return results
+
+    @property
+    def _names(self) -> list[str]:
+        return [domain.name for domain in self.job.plan.domains]
+
+
+def labelled_held_out(
+    domains: list[Domain], names: list[str], field: str | None
+) -> list[tuple[str, Sample]]:
+    """Each answer with its domain in the report: its label, or else its source. They take turns."""
+    groups = defaultdict(list)
+    for domain, name in zip(domains, names, strict=True):
+        labels = Labels.read(domain.folder, field) if field else None
+        for sample in domain.samples(held_out=True):
+            label = labels.of(sample) if labels else NO_LABEL
+            is_one_of_several = sample.source or len(domains) > 1 or not field
+            if label == NO_LABEL and is_one_of_several:
+                label = sample.source or name
+            groups[label].append((label, sample))
+    return [pair for turn in zip_longest(*groups.values()) for pair in turn if pair]
 
 
 def current_report(
@@ -96,23 +158,24 @@ def current_report(
         return None
     stored = read_results(folder.report)
     # A report that names no step is of the draft that this command found.
-    settings = {"draft_step": earlier_step} | stored["settings"]
+    settings = {"draft_step": earlier_step, "group_by": None} | stored["settings"]
     return stored if basis.items() <= settings.items() else None
 
 
 def save_report(folder: RunFolder, results: EvalResults) -> None:
-    """Its acceptance length goes into the draft's card too, if it has one."""
-    domains: dict[str, Any] = results["domains"]
-    figures = domains.get(HELD_OUT, {}).get("without_loops", {})
-    card = Card.read(str(folder.draft))
-    if card.target and figures.get("acceptance_length"):
+    """Its verdict and its acceptance length go into the draft's card too, if it has one."""
+    card = updated = Card.read(str(folder.draft))
+    if "verdict" in results:
+        overall = results["overall"]
         decoded = {
-            "prompts": figures["prompts"],
-            "acceptance_length": figures["acceptance_length"],
+            "prompts": overall["prompts"],
+            "acceptance_length": overall["acceptance_length"],
             "temperature": results["settings"]["temperature"],
         }
-        if card.decoded != decoded:
-            config, _ = read_config(str(folder.draft))
-            replace(card, decoded=decoded).write(folder.draft, config)
+        verdict = Verdict.from_json(results["verdict"])
+        updated = replace(card, verdict=verdict, decoded=decoded if verdict.draft else None)
+    if card.target and updated != card:
+        config, _ = read_config(str(folder.draft))
+        write_card(folder.draft, updated, config)
     add_curves(results, folder.path)
     save_results(results, folder.name, folder.report)

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from math import ceil
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,12 +28,14 @@ from blockdraft.data.shards import Samples
 from blockdraft.data.shares import Shares
 from blockdraft.draft.network import Draft
 from blockdraft.errors import refuse_changes
-from blockdraft.formats.card import Card, Source
+from blockdraft.formats.card import Card, Contexts, Source
 from blockdraft.formats.dflash import Origin
 from blockdraft.formats.reading import load_draft
 from blockdraft.run.folder import RunFolder
-from blockdraft.run.forecast import MANY_EPOCHS, Data, Forecast
+from blockdraft.run.forecast import MANY_EPOCHS, Data, Forecast, needed_steps
 from blockdraft.run.job import Job, describe
+from blockdraft.run.lineage import fingerprints, inherited
+from blockdraft.run.memory import draft_weights
 from blockdraft.run.rounds import first_new_shards, next_round
 from blockdraft.run.saving import SavePlan, Saver, naming_last_checkpoint
 from blockdraft.target.loading import trains_in_bf16
@@ -143,6 +146,7 @@ class TrainStage:
         }
         ranks.on_main(partial(job.folder.record, "train", record))
 
+        card = self._card(state, domains, samples, amount)
         with (
             open_log(job.folder.metrics, job.options[TrackSettings], run_id, state) as log,
             closing(self._saver(trainer)) as saver,
@@ -152,7 +156,8 @@ class TrainStage:
                 saver,
                 log,
                 origin=replace(domains[0].manifest.origin, target=job.target.identity),
-                card=self._card(domains),
+                card=card,
+                own_seen=ranks.on_main(partial(fingerprints, domains)),
                 checkpoint_every=self.plan.checkpoint_every,
                 checkpoint_minutes=self.settings.checkpoint_minutes,
             )
@@ -165,6 +170,11 @@ class TrainStage:
         record |= {"round": state.round, "is_replaced": state.best_step > state.first_step}
         ranks.on_main(partial(job.folder.record, "train", record))
         summarize(state, job.folder.draft)
+        if replace(card, steps=state.step).is_untrained:
+            note(
+                f"Warning: the draft is untrained after only {state.step:,} steps. "
+                "Raise --minutes or --steps."
+            )
         return state
 
     def _state(self, domains: list[Domain], samples: int) -> TrainState:
@@ -224,7 +234,10 @@ class TrainStage:
             note("Training waits for each save, as the host has no memory to spare for a copy.")
         return Saver(self.job.folder, plan, self.settings.keep_checkpoints)
 
-    def _card(self, domains: list[Domain]) -> Card:
+    def _card(
+        self, state: TrainState, domains: list[Domain], samples: Samples, amount: Data
+    ) -> Card:
+        """Without what depends on the step at which it is saved."""
         sources = []
         for domain in domains:
             folder = RunFolder.of_domain(domain)
@@ -235,7 +248,31 @@ class TrainStage:
             answers = counts["prompts"] - counts.get("held_out", 0)
             sources.append(Source(name, answers, counts["training_tokens"]))
         identity = self.job.target.identity
-        return Card(**Card.target_facts(identity.name), digest=identity.digest, data=sources)
+        past = ranks.on_main(self._past)
+        needed = past.needed_steps
+        if state.setup.init is None:
+            weights, _ = draft_weights(state.setup.config)
+            needed = ceil(needed_steps(weights, state.setup.recipe, amount))
+        shortest, median, longest = np.quantile(samples.lengths, [0, 0.5, 1]).astype(int).tolist()
+        return Card(
+            **Card.target_facts(identity.name),
+            digest=identity.digest,
+            data=sources,
+            lineage=past.lineage,
+            round=state.round,
+            contexts=Contexts(shortest, median, longest),
+            needed_steps=needed,
+            seen=past.seen or frozenset(),
+        )
+
+    def _past(self) -> Card:
+        """The run's own card comes first, since the draft of --init may be gone."""
+        folder = self.job.folder
+        if self.job.plan.checkpoint and folder.has_draft():
+            own = Card.read(str(folder.draft))
+            if own.seen is not None:
+                return own
+        return inherited(self.plan.setup.init)
 
 
 @dataclass
@@ -247,6 +284,7 @@ class FolderOutputs:
     metrics_log: Log
     origin: Origin
     card: Card
+    own_seen: frozenset[int]  # the fingerprints of this run's training prompts
     checkpoint_every: int
     checkpoint_minutes: float
 
@@ -267,6 +305,8 @@ class FolderOutputs:
         pairs = zip_longest(self.card.data, lengths[: len(self.card.data)])
         data = [replace(each, validation=length) for each, length in pairs]
         card = replace(self.card, steps=state.step, data=data)
+        if state.step > 0:
+            card = replace(card, seen=self.own_seen | (card.seen or set()))
         self.saver.save_draft(student, weights, self.origin, card)
 
     def save_checkpoint(self, state: TrainState, tensors: dict[str, Tensor]) -> None:

@@ -76,12 +76,14 @@ class Split:
     """
 
     def __init__(self, conversations: Iterable[Conversation], keep_answers: bool, seed: int):
+        self.keep_answers = keep_answers
+        self.seed = seed
         self.store = sqlite3.connect("")
         self.sources: dict[str | None, int] = {}  # their numbers, in the order of reading
         with explained_storage():
             self.store.executescript(CREATE_TABLES)
             self.turns = Turns(self.store, conversations, keep_answers)
-            self._add_examples(keep_answers, seed)
+            self._add_examples()
         (self.prompts,) = self.store.execute("SELECT COUNT(*) FROM examples").fetchone()
         if not self.prompts:
             raise InputError(
@@ -135,12 +137,16 @@ class Split:
         """Selected or not, and with duplicates."""
         return (example for _, example in self.turns)
 
-    def _add_examples(self, keep_answers: bool, seed: int) -> None:
+    def key_of(self, example: Example) -> str:
+        """Equal for duplicates. Each side of a source is in the order of its keys."""
+        return digest(self.seed, example.key(self.keep_answers))
+
+    def _add_examples(self) -> None:
         for row, example in self.turns:
             entry = Entry.of(example)
             values = {
-                "key": digest(seed, example.key(keep_answers)),
-                "group_key": digest(seed, example.conversation.group),
+                "key": self.key_of(example),
+                "group_key": digest(self.seed, example.conversation.group),
                 "conversation": row,
                 "turn": example.turn,
                 "source": self.sources.setdefault(example.conversation.source, len(self.sources)),

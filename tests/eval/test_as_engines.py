@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from blockdraft import Speculator
 from blockdraft.data.shards import Sample
-from blockdraft.eval.estimate import teacher_forced
+from blockdraft.eval.estimate import Replayer
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_greedy_guesses_over_a_sampled_answer_replay_as_they_were_decoded(traine
         sample = Sample(torch.tensor(prompt + result.tokens), len(prompt))
         # The loop shortens an answer's last blocks, and the replay does not.
         assert (
-            teacher_forced(models.draft, models.target, sample).answer.produced[:3]
+            Replayer(models.draft, models.target).teacher_forced(sample).answer.produced[:3]
             == result.produced[:3]
         )
         counts |= set(result.produced[:3])

@@ -19,7 +19,8 @@ def test_the_estimate_has_the_passes_of_the_real_loop(trained, anchors, monkeypa
     for real in models.chain_engine().generate(requests):
         prompt = real.request.prompt
         sample = Sample(torch.tensor(prompt + real.tokens), len(prompt))
-        answer, agreeing = estimate.teacher_forced(models.draft, models.target, sample)
+        replayed = estimate.Replayer(models.draft, models.target).teacher_forced(sample)
+        answer, agreeing = replayed.answer, replayed.agreeing
         assert answer.produced[:-3] == real.produced[:-3]  # the loop shortens its last blocks
         assert (sum(answer.produced), all(agreeing)) == (sum(real.produced), True)
         counts |= set(answer.produced)

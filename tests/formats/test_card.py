@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from blockdraft.config import DEFAULT_TARGET
 from blockdraft.errors import InputError
 from blockdraft.formats.card import Card, Source, is_card
+from blockdraft.formats.card_page import write_card
 from blockdraft.formats.dflash import Origin, is_shortlist, save_draft
 from blockdraft.formats.engines import ENGINES
 from blockdraft.formats.reading import read_config
@@ -59,7 +60,7 @@ def test_an_export_keeps_the_facts_and_its_commands_run(
 def test_names_stay_text_in_the_page_and_in_its_commands(tmp_path):
     name = "a `b` <script> '$(c)' [d](e)"
     card = Card(name, "abc", "llama", data=[Source(name + "\n# f\x1b", 1, 2)])
-    card.write(tmp_path, tiny.config(tiny.target()))
+    write_card(tmp_path, card, tiny.config(tiny.target()))
     _, front, page = (tmp_path / "README.md").read_text().split("---\n")
     assert yaml.safe_load(front)["base_model"] == name
     html = MarkdownIt().render(page)

@@ -15,12 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from blockdraft.budget import Budget
 from blockdraft.config import DraftSettings, Sampling
 from blockdraft.draft.config import derive_config
 from blockdraft.draft.network import Draft
 from blockdraft.eval.benchmarking import QWEN3_8B
-from blockdraft.eval.measure import batched_speed, measure, timed
+from blockdraft.eval.measure import batched_speed, timed
 from blockdraft.eval.workload import Lengths, prepare_made_up
 from blockdraft.inference import costs
 from blockdraft.inference.engine import Engine
@@ -152,7 +151,7 @@ def test_no_capture_falls_into_evals_timings_or_the_planners(captures, monkeypat
     requests = [Request(tiny.ids(length, length).tolist(), limit) for length, limit in asked]
     tree = models.tree_engine()
 
-    found = measure("", models.chain_engine(), tree, requests, None, Budget(None)).figures
+    found = tiny.measured({"chain": models.chain_engine(), "tree": tree}, requests)
     assert found["timed_prompts"] == 4
     speeds = [found["tokens_per_second"], found["plain_tokens_per_second"]]
     assert [*speeds, found["tuned"]["tokens_per_second"]] == [18 / 4] * 3

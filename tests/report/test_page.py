@@ -40,8 +40,10 @@ def visit(browser):
 
 
 @pytest.fixture(scope="module")
-def decoded(tmp_path_factory, trained, prompts):
+def decoded(tmp_path_factory, trained):
     path = tmp_path_factory.mktemp("decoded") / "results.json"
+    records = [{"prompt": f"Count to {n}"} for n in range(30, 36)]
+    prompts = tiny.write_jsonl(path.with_name("counting.jsonl"), records)
     flags = "--limit", 6, "--max-new-tokens", 16, "--tree-nodes", 4, "--show-answers", 6
     assert in_process("eval", "--run", trained, "--prompts", prompts, *flags, "--json", path) == 0
     return path
@@ -115,7 +117,9 @@ def test_drafts_compare_in_one_page_and_older_results_open(visit, cli, decoded, 
     names = page.locator("figure").first.locator(".name").all_inner_texts()
     assert names == ["held_out new", "counting new", "counting old"]
     assert "counting with old: 1.20 is under 1.5" in page.locator("#weak").inner_text()
-    assert "temperature" in page.locator("p.warning").inner_text()
+    assert "temperature" in page.locator("p.warning").first.inner_text()
+    assert "prompts of held_out, counting differ" in page.locator("#prompts").inner_text()
+    assert "There is no verdict" in page.locator(".verdict.warning").last.inner_text()
 
 
 def test_damaged_results_are_named(cli, tmp_path):

@@ -140,7 +140,6 @@ def test_check_passes_with_it_and_leaves_no_trace_in_the_run(cli, trained):
         (["generate", "--chain", "Hi"], "--chain uses no n-gram lookup"),
         (["generate", "--temperature", 1, "--verify", "rejection", "Hi"], "Add --tree-nodes"),
         (["eval", "--engine", "vllm"], "--engine vllm verifies only"),
-        (["eval", "--estimate"], "--estimate replays only"),
     ],
 )
 def test_it_is_refused_where_it_would_do_nothing(flags, message, cli, trained, no_loading):
