@@ -198,7 +198,7 @@ class RunSettings(Settings):
     mix: list[float] | None = setting(
         None,
         "a sampling weight for each entry of --data",
-        unset="every answer is drawn equally often",
+        unset="equal shares, but a small source's answers at most 4 times as often as the mean",
         above=0,
     )
     minutes: float | None = setting(
@@ -635,6 +635,17 @@ class EvalSettings(Settings):
         least=1,
         most=1024,
     )
+
+
+@dataclass(frozen=True)
+class CompareSettings(Settings):
+    against: str | None = setting(
+        None, "the draft to beat, such as the one in service", unset=REQUIRED
+    )
+    estimate: bool = setting(
+        False, "replay the answers logged in the files, instead of having the target answer anew"
+    )
+    gate: bool = setting(False, "exit with status 3 unless --draft wins")
 
 
 @dataclass(frozen=True)

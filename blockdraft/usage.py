@@ -27,6 +27,7 @@ TITLES: dict[type[Settings], str] = {
     config.GenerateSettings: "Prompt and draft",
     config.Selection: "Draft and prompts",
     config.EvalSettings: "Measurement",
+    config.CompareSettings: "Comparison",
     config.PageSettings: "Results and output",
     config.ExportSettings: "Draft and format",
     config.DoctorSettings: "Output",
@@ -49,6 +50,7 @@ TITLES: dict[type[Settings], str] = {
 PLACEHOLDERS = {
     "target": "MODEL",
     "draft": "DRAFT",
+    "against": "DRAFT",
     "init": "DRAFT",
     "data": "SOURCE",
     "out": "PATH",
@@ -99,7 +101,8 @@ COMMANDS = {
         details="The target answers your prompts, a draft learns from those answers, and "
         "held-out prompts measure its acceptance and speed. The run folder gets `draft/` and "
         "`report.html`. A run that is continued keeps the lengths, draft shape and "
-        "hyperparameters that it began with.",
+        "hyperparameters that it began with. If its sources have new records, it spends its "
+        "budget again on those, and replaces `draft/` only with a better one.",
         example="blockdraft run --data src/ logs.jsonl --minutes 30 --out runs/mine",
         groups=(*PREPARE, *TRAIN, config.GroupSettings, config.ReportSettings),
         defaults={
@@ -142,7 +145,7 @@ COMMANDS = {
             "target": "the one that --init names; without --init it is required",
             "data": REQUIRED,
             "init": "none",
-            "mix": "sources are pooled, or with --init weighted equally",
+            "mix": "equal shares",
             "draft_temperature": "",
         },
         texts={
@@ -174,7 +177,8 @@ COMMANDS = {
         details="Give --draft and --prompts, or --run; --server can take the place of --draft. "
         "Acceptance length is the tokens produced by each verification pass of the target, so "
         "decoding without a draft scores 1. The main figures are for a single chain of draft "
-        "tokens, as in serving engines. The `tuned` ones add token trees and n-gram lookup.",
+        "tokens, as in serving engines. The `tuned` ones add token trees and n-gram lookup. "
+        "It ends with a verdict: whether to serve the draft, or n-gram lookup instead.",
         example="blockdraft eval --draft runs/mine/draft --prompts logs.jsonl --json results.json",
         groups=(
             config.Selection,
@@ -190,8 +194,26 @@ COMMANDS = {
             "--verify rejection or tokenwise",
         },
     ),
+    "compare": Command(
+        summary="find the better of two drafts, on the same answers",
+        details="Both drafts guess greedily along the same answers, without the prompts that "
+        "either trained on. Each domain gets the ratio of their acceptance lengths with a paired "
+        "95% interval. The winner is the one that is surely ahead over all domains, each weighted "
+        "by its count of records.",
+        example="blockdraft compare --draft runs/mine/draft --against served --prompts logs.jsonl "
+        "--sample 200 --gate",
+        groups=(
+            config.Selection,
+            config.CompareSettings,
+            *MODEL,
+            config.ColumnSettings,
+            config.Sampling,
+        ),
+        defaults={"verify": "", "draft_temperature": ""},
+        texts={"verify": UNUSED, "draft_temperature": UNUSED},
+    ),
     "report": Command(
-        summary="draw stored results as one HTML page, and compare drafts",
+        summary="draw stored results side by side, as one HTML page",
         details="It reads finished results, and loads no model.",
         example="blockdraft report old=runs/default new=runs/mine --html compare.html",
         groups=(config.PageSettings,),

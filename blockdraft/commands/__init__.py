@@ -1,5 +1,6 @@
 """What each command does with its settings, and what it prints."""
 
+from blockdraft.commands.comparison import compare
 from blockdraft.commands.diagnosis import doctor
 from blockdraft.commands.drafts import export, generate
 from blockdraft.commands.evaluation import check, evaluate, report
@@ -8,6 +9,7 @@ from blockdraft.commands.training import prepare, run, train
 
 __all__ = [
     "check",
+    "compare",
     "doctor",
     "evaluate",
     "export",

@@ -61,7 +61,7 @@ def evaluate(options: Options, started: float) -> None:
         )
     if settings.concurrency and not settings.server:
         raise InputError("--concurrency is for a server. Add --server, or use --batch-size.")
-    json = claim_json(selection, is_eval_results, "result of eval")
+    json = claim_json(selection.json, is_eval_results, "result of eval")
     page = claim_page(settings.html) if settings.html else None
     if json and page and json.resolve() == page.resolve():
         raise InputError(f"--json and --html both name {json}. Give each a file of its own.")
@@ -157,7 +157,7 @@ def check(options: Options, started: float) -> int:
     limits = options[PromptSettings]
     if not selection.run and not (selection.draft and selection.prompts):
         raise InputError("check needs a draft and prompts. Give --draft and --prompts, or --run.")
-    json = claim_json(selection, is_check_results, "result of check")
+    json = claim_json(selection.json, is_check_results, "result of check")
     if selection.sample is None:
         selection = replace(selection, limit=selection.limit or CHECK_LIMIT)
     prompts = read_prompts(selection, options)
@@ -198,10 +198,10 @@ def report(options: Options, started: float) -> None:
     print(printable(str(page)))
 
 
-def claim_json(selection: Selection, is_ours: Callable[[Path], bool], kind: str) -> Path | None:
-    if not selection.json:
+def claim_json(option: str | None, is_ours: Callable[[Path], bool], kind: str) -> Path | None:
+    if not option:
         return None
-    path = Path(selection.json).expanduser()
+    path = Path(option).expanduser()
     claim_output(path, "--json", is_ours, kind)
     return path
 

@@ -1,0 +1,139 @@
+"""`compare`: two drafts on the same answers."""
+
+from collections.abc import Set
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from blockdraft.commands.evaluation import claim_json, read_prompts, refuse_unanswered
+from blockdraft.config import (
+    DEFAULT_NEW_TOKENS,
+    CompareSettings,
+    Options,
+    PromptSettings,
+    Sampling,
+    Selection,
+    TargetSettings,
+    defaults_for,
+)
+from blockdraft.console import is_main_process, note, working
+from blockdraft.data.shards import Sample
+from blockdraft.draft.config import check_shapes
+from blockdraft.draft.network import Draft
+from blockdraft.errors import InputError
+from blockdraft.eval.comparison import Comparison, Pair, comparison, print_comparison
+from blockdraft.eval.estimate import Replayer
+from blockdraft.eval.evaluation import seeded_requests
+from blockdraft.eval.measure import decode_together
+from blockdraft.eval.prompts import Prompts
+from blockdraft.eval.results import is_comparison, sampling_to_json
+from blockdraft.files import write_json
+from blockdraft.formats.reading import load_draft, read_config
+from blockdraft.inference.models import Models, check_target_matches, for_decoding
+from blockdraft.report.saving import draft_settings
+from blockdraft.run.job import join_ranks
+from blockdraft.run.lineage import card_with_history
+
+NOT_WON = 3  # the exit status under --gate
+
+
+def compare(options: Options, started: float) -> int:
+    settings = options[CompareSettings]
+    selection = options[Selection]
+    if not (settings.against and (selection.run or (selection.draft and selection.prompts))):
+        raise InputError(
+            "compare needs two drafts and prompts. Give --against, with --draft and --prompts "
+            "or with --run."
+        )
+    json = claim_json(selection.json, is_comparison, "result of compare")
+    read_config(settings.against, "--against")
+    with join_ranks():
+        results = measure(options, settings.against, read_prompts(selection, options))
+    if is_main_process():
+        print_comparison(results)
+        if json:
+            write_json(json, results)
+    return NOT_WON if settings.gate and results["winner"] != "draft" else 0
+
+
+def measure(options: Options, against: str, prompts: Prompts) -> Comparison:
+    assert prompts.draft is not None
+    is_estimate = options[CompareSettings].estimate
+    if is_estimate:
+        refuse_unanswered(prompts)
+    seen = seen_by(prompts.draft) | seen_by(against)
+    models, other, settings = load_both(options, prompts.draft, against)
+    assert models.draft is not None
+    max_length = models.max_length(options[PromptSettings].max_length)
+    if is_estimate:
+        domains = prompts.answered(models.chat, max_length, models.target.stop_ids, seen)
+        settings["estimate"] = True
+    else:
+        domains = prompts.unanswered(models.chat, max_length, seen)
+        tokens = options[PromptSettings].max_new_tokens or DEFAULT_NEW_TOKENS
+        prompts.logged.warn_if_ignored(options[Sampling], tokens)
+        settings |= sampling_to_json(options[Sampling]) | {"max_new_tokens": tokens}
+
+    replayers = [Replayer(each, models.target, has_trees=False) for each in (models.draft, other)]
+    pairs = {}
+    seen_counts = {}
+    for name, samples in domains.items():
+        unseen = [sample for sample in samples if sample.fingerprint not in seen]
+        seen_counts[name] = len(samples) - len(unseen)
+        if not is_estimate:
+            unseen = answered(name, models, unseen, options[Sampling], tokens, max_length)
+        own, others = (replayer.estimate(name, unseen) for replayer in replayers)
+        pairs[name] = [Pair(*pair) for pair in zip(own, others, strict=True)]
+    return comparison(pairs, prompts.traffic, seen_counts, settings)
+
+
+def seen_by(draft: str) -> Set[int]:
+    seen = card_with_history(draft).seen
+    if seen is None:
+        note(f"{draft} has no record of its training prompts, so some of these may be among them.")
+    return seen or frozenset()
+
+
+def load_both(options: Options, draft: str, against: str) -> tuple[Models, Draft, dict[str, Any]]:
+    """Also the settings that name them. The target and the chat template are those of `draft`."""
+    asked = options[TargetSettings]
+    limits = options[PromptSettings]
+    config, origin = read_config(against, "--against")
+    with working("Loading the models"):
+        other = load_draft(against, "--against")
+        settings: dict[str, Any] = draft_settings(draft, load_draft(draft))
+        settings["against"] = against
+        settings["against_checksum"] = draft_settings(against, other)["draft_checksum"]
+        models = Models.load(
+            draft, asked.target, asked.precision, limits.chat_template, limits.template_kwargs
+        )
+    target = models.target
+    check_shapes(against, config, target.identity.name, target.shape)
+    check_target_matches(against, origin, target)
+    assert models.draft is not None
+    if models.draft.config.guesses != config.guesses:
+        note(
+            f"Warning: --draft makes {models.draft.config.guesses} guesses and --against "
+            f"{config.guesses}. More guesses accept more, and take longer to verify."
+        )
+    return models, for_decoding(other, target), settings | {"target": target.identity.name}
+
+
+def answered(
+    name: str,
+    models: Models,
+    samples: list[Sample],
+    sampling: Sampling,
+    max_new_tokens: int,
+    max_length: int,
+) -> list[Sample]:
+    """With the target's own answers, which no draft has a part in."""
+    prompts = [sample.prompt for sample in samples]
+    requests = seeded_requests(prompts, sampling, max_new_tokens, max_length)
+    engine = models.plain_engine(defaults_for(models.target.device.type == "cuda").batch_size)
+    answers = decode_together(name, engine, requests)
+    return [
+        replace(sample, ids=torch.tensor(answer.ids))
+        for sample, answer in zip(samples, answers, strict=True)
+    ]
