@@ -692,6 +692,17 @@ class ExportSettings(Settings):
 
 
 @dataclass(frozen=True)
+class ForecastSettings(Settings):
+    data: list[str] | None = setting(
+        None,
+        "logs with the target's answers, or any other sources of `run`, each as SOURCE or "
+        "NAME=SOURCE",
+        unset=REQUIRED,
+    )
+    json: str | None = setting(None, "also write the results to this JSON file", unset="none")
+
+
+@dataclass(frozen=True)
 class InspectSettings(Settings):
     source: str = setting("", "a code folder, a log file or a Hugging Face dataset")
     limit: int | None = setting(

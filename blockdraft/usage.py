@@ -23,6 +23,7 @@ NARROWEST_HELP = 40
 # In the order of the help: what a command is for comes before what it shares with others.
 TITLES: dict[type[Settings], str] = {
     config.RunSettings: "Data, time and output",
+    config.ForecastSettings: "Logs and output",
     config.InspectSettings: "What to show",
     config.GenerateSettings: "Prompt and draft",
     config.Selection: "Draft and prompts",
@@ -113,6 +114,29 @@ COMMANDS = {
             "steps": "as many as fit in --minutes",
         },
         texts={"precision": TRAINING_PRECISION},
+    ),
+    "forecast": Command(
+        summary="tell from logs whether a draft is likely to pay, with no weights loaded",
+        details="For each domain it counts the tokens, replays n-gram lookup over the logged "
+        "answers, and says what the limits of `run` would skip and how long preparing and "
+        "training would take. It ends with advice. A large log is sampled.",
+        example="blockdraft forecast --target Qwen/Qwen3-4B --data logs.jsonl --group-by app",
+        groups=(
+            config.ForecastSettings,
+            config.GroupSettings,
+            *MODEL,
+            config.ColumnSettings,
+            config.DraftSettings,
+        ),
+        defaults={
+            **PREPARE_DEFAULTS,
+            "target": REQUIRED,
+            "chat_template": "the target's",
+            "template_kwargs": "none",
+        },
+        texts={
+            "target": "the model that wrote the answers; only its tokenizer and config are read"
+        },
     ),
     "inspect": Command(
         summary="show what is read from a source, and which tokens would train",

@@ -4,6 +4,7 @@ from blockdraft.commands.comparison import compare
 from blockdraft.commands.diagnosis import doctor
 from blockdraft.commands.drafts import export, generate
 from blockdraft.commands.evaluation import check, evaluate, report
+from blockdraft.commands.forecasting import forecast
 from blockdraft.commands.sources import inspect
 from blockdraft.commands.training import prepare, run, train
 
@@ -13,6 +14,7 @@ __all__ = [
     "doctor",
     "evaluate",
     "export",
+    "forecast",
     "generate",
     "inspect",
     "prepare",

@@ -61,13 +61,18 @@ def split_name(entry: str) -> tuple[str | None, str]:
     return (name, path) if sign and not Path(entry).exists() else (None, entry)
 
 
-def named_sources(entries: list[str], taken: Collection[str] = ()) -> dict[str, str]:
-    """Each [NAME=]FILE under its name, or else its stem."""
+def named_sources(
+    entries: list[str], taken: Collection[str] = (), keeps_clashing: bool = False
+) -> dict[str, str]:
+    """Each [NAME=]FILE under its name, or else its stem. With `keeps_clashing`, a file whose
+    stem is taken goes under its whole path."""
     sources: dict[str, str] = {}
     for entry in entries:
         name, source = split_name(entry)
         if name is None:
             name = Path(source.removesuffix(".gz")).stem or source
+            if name in sources and keeps_clashing:
+                name = source
         if name in sources or name in taken:
             raise InputError(f"Two sets of prompts are named {name}. Name one as NAME={source}.")
         sources[name] = source

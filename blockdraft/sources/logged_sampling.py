@@ -59,8 +59,8 @@ class LoggedSampling:
                 self.values[name][value] += 1
             yield conversation
 
-    def warn_if_ignored(self, sampling: Sampling, max_new_tokens: int) -> None:
-        """Of each setting that differs from these in some request, with its commonest value."""
+    def differences(self, sampling: Sampling, max_new_tokens: int) -> list[str]:
+        """Each setting that differs from these in some request, with its commonest value."""
         used = {name: getattr(sampling, name, max_new_tokens) for name in SETTINGS.values()}
         ignored = []
         for name, values in sorted(self.values.items()):
@@ -75,7 +75,10 @@ class LoggedSampling:
                 )
             else:
                 ignored.append(f"{name} {where}")
-        if ignored:
+        return ignored
+
+    def warn_if_ignored(self, sampling: Sampling, max_new_tokens: int) -> None:
+        if ignored := self.differences(sampling, max_new_tokens):
             note(
                 f"Warning: the logged sampling and limits are ignored: {'; '.join(ignored)}. "
                 "All answers follow the flags, so set those as you serve."

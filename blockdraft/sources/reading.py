@@ -8,7 +8,7 @@ each record becomes a conversation in `conversations`.
 import re
 import sysconfig
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -159,6 +159,7 @@ class Reader:
     raw: bool
     skips: Skips
     group_by: str | None
+    wants_next: Callable[[], bool]
 
     def source(self, source: str) -> Iterator[Conversation]:
         if is_remote(source):
@@ -180,7 +181,9 @@ class Reader:
 
     def code_files(self, paths: list[Path]) -> Iterator[Conversation]:
         for path in paths:
-            yield from code_conversations(path, self.raw, self.skips)
+            for conversation in code_conversations(path, self.raw, self.skips):
+                if self.wants_next():
+                    yield conversation
 
     def data_files(self, paths: list[Path]) -> Iterator[Conversation]:
         output_paths = self.batch_output_files(paths)
@@ -218,6 +221,9 @@ class Reader:
         first_without_prompt = None
         found_prompt = False
         for where, value in unwrap_exports(records, self.columns):
+            is_wanted = self.wants_next()
+            if found_prompt and not is_wanted:
+                continue
             try:
                 conversation = conversation_of(value, where, self.columns, self.group_by)
             except NoPrompt:
@@ -231,7 +237,8 @@ class Reader:
             else:
                 found_prompt = True
                 self.skips.records += 1
-                yield conversation
+                if is_wanted:
+                    yield conversation
         if first_without_prompt is not None and not found_prompt:
             raise no_prompt_column(source, first_without_prompt)
         for where in without_prompt:
@@ -247,14 +254,20 @@ def empty_source(source: str, skipped: Counter[str]) -> InputError:
 
 
 def read_source(
-    source: str, columns: ColumnSettings, raw: bool, skips: Skips, group_by: str | None = None
+    source: str,
+    columns: ColumnSettings,
+    raw: bool,
+    skips: Skips,
+    group_by: str | None = None,
+    wants_next: Callable[[], bool] = lambda: True,
 ) -> Iterator[Conversation]:
     """Streams a source's conversations, and raises if it has none.
 
     `raw` is for a target without a chat template. `group_by` names the field that labels them.
+    `wants_next` is asked before each record, and may spare the work of understanding it.
     """
     skipped_before = skips.counts.copy()  # several sources may share one count
-    conversations = Reader(columns, raw, skips, group_by).source(source)
+    conversations = Reader(columns, raw, skips, group_by, wants_next).source(source)
     first = next(conversations, None)
     if first is None:
         raise empty_source(source, skips.counts - skipped_before)

@@ -21,6 +21,7 @@ from blockdraft.target.shape import TargetShape
 from blockdraft.target.weights import find, float_quantization, load_dequantized, load_for_packing
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 BF16_PAYS_FROM = 256  # the hidden size from which bf16 is faster on a CPU with bf16 units
 
 
@@ -103,9 +104,17 @@ def count_weights(name: str) -> int:
         return AutoModelForCausalLM.from_config(load_config(name)).num_parameters()
 
 
+def is_tokenizer_alone(name: str) -> bool:
+    """Whether it is a folder with a tokenizer's files, and without a model's config."""
+    folder = Path(name).expanduser()
+    has_tokenizer = any((folder / each).is_file() for each in TOKENIZER_FILES)
+    return bool(name) and has_tokenizer and not (folder / "config.json").exists()
+
+
 def load_tokenizer(name: str) -> Any:
+    location = Path(name).expanduser() if is_tokenizer_alone(name) else locate(name, "--target")
     with explained(name, "--target"):
-        tokenizer = AutoTokenizer.from_pretrained(locate(name, "--target"), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
     if not tokenizer("Some text", add_special_tokens=False)["input_ids"]:
         raise InputError(f"{name} has no tokenizer. Add its tokenizer files to the folder.")
     return tokenizer
