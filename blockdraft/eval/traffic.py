@@ -100,7 +100,7 @@ def read_traffic(
     labels: set[str],
 ) -> dict[str, Traffic]:
     """`sources` are by name. The values of `group_by` are added to `labels`."""
-    domains = {}
+    domains: dict[str, Traffic] = {}
     for name, source in sources.items():
         size = max(FEWEST_RECORDS, SAMPLED_RECORDS // len(sources))
         records, each_stands_for = sample_source(source, size, columns, is_raw, group_by, labels)

@@ -55,7 +55,7 @@ def trainable(domains: Collection[Traffic], limits: Limits) -> Data:
 
 @dataclass(frozen=True)
 class Machine:
-    """One device of this machine with a target and a new draft, none of whose weights are loaded."""
+    """One device here, with a target and a new draft whose weights are not loaded."""
 
     rates: Rates
     target: TargetCost

@@ -1,9 +1,11 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 import yaml
+from gguf import GGUFReader
 from markdown_it import MarkdownIt
 
 from blockdraft.config import DEFAULT_TARGET
@@ -13,6 +15,7 @@ from blockdraft.formats.card_page import write_card
 from blockdraft.formats.dflash import Origin, is_shortlist, save_draft
 from blockdraft.formats.engines import ENGINES
 from blockdraft.formats.reading import read_config
+from blockdraft.formats.verdict import Verdict
 from blockdraft.target.identity import Identity
 from tests import tiny
 
@@ -128,6 +131,8 @@ def test_our_card_and_shortlist_are_told_from_other_files(draft):
         ({"data": [5]}, "name"),
         ({"data": [{"name": "logs", "answers": "1", "tokens": 2}]}, "answers"),
         ({"decoded": {"prompts": 4}}, "acceptance_length"),
+        ({"seen": "not base64"}, "seen"),
+        ({"verdict": {"engine": "draft"}}, "prompts"),
     ],
 )
 def test_a_damaged_card_is_named_with_its_key(damage, key, draft):
@@ -156,3 +161,31 @@ def test_a_damaged_origin_is_named_with_its_key(damage, key, draft):
 @pytest.mark.slow
 def test_a_hub_target_is_named_with_its_commit():
     assert len(bytes.fromhex(Card.target_facts(DEFAULT_TARGET)["revision"])) == 20
+
+
+def test_an_operator_finds_the_verdict_and_the_limits_beside_a_gguf_and_inside_it(
+    cli, trained, tmp_path
+):
+    draft = shutil.copytree(trained / "draft", tmp_path / "draft")
+    config = json.loads((draft / "config.json").read_text())
+    config["dflash_config"]["selector_top_k"] = 4  # so that GGUF takes it
+    (draft / "config.json").write_text(json.dumps(config))
+    verdict = Verdict("lookup", "draft", 50, guesses=2, draft=1.6, lookup=2.7, break_even=1.2)
+    card = replace(Card.read(str(draft)), verdict=verdict)
+    (draft / "card.json").write_text(json.dumps(card.to_json()))
+
+    cli("export", "--draft", draft, "--format", "gguf", "--out", tmp_path / "my.gguf")
+
+    page = (tmp_path / "my.gguf.md").read_text()
+    assert GGUFReader(tmp_path / "my.gguf").fields["general.description"].contents() == page
+    assert Card.read(str(tmp_path / "my.gguf")) == card
+    longest = max(len(sample.ids) for sample in tiny.stored_samples(trained))
+    facts = ("use n-gram lookup, not the draft", "pay: 2 of 3", f"to {longest} tokens", "scratch")
+    assert all(fact in page for fact in (*facts, "Least version: 0.35.0", "-md ./my.gguf"))
+
+
+def test_a_strangers_verdict_puts_no_text_into_the_page(draft):
+    verdict = Verdict("<b>", "<b>", 1, warnings=["<b>"]).to_json()
+    (draft / "card.json").write_text(json.dumps(STORED_CARD | {"verdict": verdict}))
+    write_card(draft, Card.read(str(draft)), tiny.config(tiny.target()))
+    assert "<b>" not in (draft / "README.md").read_text()

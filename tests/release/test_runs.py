@@ -131,3 +131,52 @@ def test_repeating_a_finished_run_changes_nothing(cli, root):
             assert stored.leaves(json.loads(content)).items() <= found.items(), path
         else:
             assert path.read_bytes() == content, path
+
+
+def grow(path, count):
+    with path.open("a") as file:
+        file.writelines(json.dumps({"prompt": f"New {n}"}) + "\n" for n in range(count))
+
+
+def test_a_finished_run_grows_with_its_log(cli, root):
+    run = root / "finished"
+    rows = stored.read_rows(run)
+    grow(root / commands.SOURCES["prompts"], 20)
+
+    shown = cli(*commands.run(root), "--out", run)
+
+    assert "Round 2: 20 prompts" in shown.err
+    grown = stored.read_rows(run)
+    assert grown[: len(rows)] == rows
+    assert len({tuple(row["input_ids"]) for row in grown}) == len(grown) == len(rows) + 20
+    assert stored.read_json(run / "run.json")["train"]["steps"] == 120
+    report = stored.read_json(run / "report.json")
+    assert report["domains"]["held_out"]["prompts"] == sum(row["held_out"] for row in grown)
+    assert report["domains"]["held_out"]["seen_prompts"] == 0
+
+
+def test_an_adapted_run_grows_in_one_of_its_domains(cli, root):
+    run = root / "adapted"
+    rows = stored.read_rows(run)
+    grow(root / "inputs/counting.jsonl", 20)
+    cli(*commands.adapt(root), "--out", run)
+    assert stored.read_rows(run) == rows
+    assert stored.read_json(run / "source-2/data/manifest.json")["rounds"][-1]["number"] == 2
+    assert stored.read_json(run / "draft/card.json")["steps"] <= 2 * commands.STEPS
+    assert stored.read_json(run / "run.json")["train"]["round"] == 2
+
+
+def test_prompts_that_the_release_passed_over_are_not_new(cli, root):
+    run = root / "expected/whole-prompts"  # 20 of the file's 24 prompts
+    grow(root / commands.SOURCES["prompts"], 10)
+    cli(*commands.prepare(root, "prompts", 20), "--out", run)
+    assert stored.read_json(run / "data/manifest.json")["counts"]["prompts"] == 30
+
+
+def test_eval_finds_the_prompts_that_a_released_draft_trained_on(cli, root):
+    flags = "--prompts", root / commands.SOURCES["prompts"], *commands.SHORT, "--timed", 0
+    trained = sum(not row["held_out"] for row in stored.read_rows(root / "finished"))
+    for run, expected in (("finished", trained), ("dflash", None)):  # which names no data
+        cli("eval", "--draft", root / run / "draft", *flags, "--json", root / "seen.json")
+        domain = stored.read_json(root / "seen.json")["domains"]["counting"]
+        assert domain["seen_prompts"] == expected
