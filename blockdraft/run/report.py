@@ -15,6 +15,7 @@ from blockdraft.data.features import Features
 from blockdraft.data.labels import Labels
 from blockdraft.data.shards import Sample
 from blockdraft.eval.answered import Answered
+from blockdraft.eval.estimate import MOST_TREE_TOKENS
 from blockdraft.eval.evaluation import Evaluation
 from blockdraft.eval.prompts import HELD_OUT
 from blockdraft.eval.results import EvalResults, read_results
@@ -35,8 +36,12 @@ from blockdraft.target.chat import Chat
 from blockdraft.target.loading import load_tokenizer
 from blockdraft.train.state import TrainState
 
-EVAL_SHARE = 0.04  # of the budget
+EVAL_SHARE = 0.04  # of the budget, for timing
 MOST_EVAL_SECONDS = 600
+# Replaying takes about this long. Past its share of the budget, the run ends late.
+PLAIN_PASSES_PER_ANSWER = 8
+TREE_SECONDS_PER_TOKEN = 0.001
+MOST_REPLAY_SHARE = 0.2
 # What no stage can time beforehand: the last validation, saving, warming up, and the process's end.
 SPARE_SHARE = 0.03
 MOST_SPARE_SECONDS = 120
@@ -53,14 +58,20 @@ class ReportStage:
         self.max_new_tokens = min(DEFAULT_NEW_TOKENS, longest_answer)
 
         seconds = 60 * (job.budget.minutes or 0)
+        plain_pass = plain_pass_seconds(job.target, 1)
         # At the least, one prompt is decoded on a chain, with two trees and plainly.
-        least = 4.5 * self.max_new_tokens * plain_pass_seconds(job.target, 1)
+        least = 4.5 * self.max_new_tokens * plain_pass
         self.eval_seconds = max(least, min(EVAL_SHARE * seconds, MOST_EVAL_SECONDS))
         self.spare_seconds = min(SPARE_SHARE * seconds, MOST_SPARE_SECONDS)
+        held_out = sum(each.counts.get("held_out", 0) for each in manifests)
+        tree_tokens = min(held_out * longest_answer, MOST_TREE_TOKENS)
+        replaying = held_out * PLAIN_PASSES_PER_ANSWER * plain_pass
+        replaying += tree_tokens * TREE_SECONDS_PER_TOKEN
+        self.replay_seconds = min(replaying / ranks.count(), MOST_REPLAY_SHARE * seconds)
 
     @property
     def reserved_seconds(self) -> float:
-        return self.eval_seconds + self.spare_seconds
+        return self.replay_seconds + self.eval_seconds + self.spare_seconds
 
     def run(self, state: TrainState) -> EvalResults:
         job = self.job
@@ -110,7 +121,7 @@ class ReportStage:
         )
         # What training left over goes to eval, and what it overran comes out of eval.
         left = job.budget.left() - self.spare_seconds
-        seconds = min(max(left, self.eval_seconds / 2), 2 * self.eval_seconds)
+        seconds = min(max(left, self.eval_seconds / 2), 2 * self.eval_seconds + self.replay_seconds)
         samples = [sample for _, sample in held_out]
         answers = evaluation.replay_and_time(HELD_OUT, samples, Budget(seconds / 60))
 
