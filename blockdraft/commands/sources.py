@@ -1,7 +1,8 @@
 """`inspect`: show conversations as they were read, and which of their tokens would train."""
 
 import json
-import math
+from collections import Counter
+from itertools import islice
 
 from blockdraft.config import (
     DEFAULT_LENGTH,
@@ -12,7 +13,7 @@ from blockdraft.config import (
     PromptSettings,
     TargetSettings,
 )
-from blockdraft.console import note, printable
+from blockdraft.console import note, printable, working
 from blockdraft.data.encoding import encode_logged
 from blockdraft.sources.example import Conversation, Skips
 from blockdraft.sources.reading import read_source
@@ -28,19 +29,22 @@ def inspect(options: Options, started: float) -> None:
         template = read_template(prompts.chat_template)
         chat = Chat(load_tokenizer(target), template, prompts.template_kwargs)
     is_raw = chat is not None and chat.is_raw
-    limit = settings.limit or (math.inf if settings.json else INSPECT_LIMIT)
+    limit = settings.limit or (None if settings.json else INSPECT_LIMIT)
 
     skips = Skips()
-    count = 0
-    cut = 0
-    for conversation in read_source(settings.source, options[ColumnSettings], is_raw, skips):
-        count += 1
-        if conversation.cut:
-            cut += 1
-        if count <= limit and settings.json:
+    conversations = read_source(settings.source, options[ColumnSettings], is_raw, skips)
+    by_cut: Counter[bool] = Counter()
+    for conversation in islice(conversations, limit):
+        by_cut[conversation.cut] += 1
+        if settings.json:
             print(as_json(conversation))
-        elif count <= limit:
+        else:
             print(printable(preview(conversation, chat, prompts.max_length or DEFAULT_LENGTH)))
+    if by_cut.total() == limit:
+        with working("Counting the rest", skips.so_far):
+            by_cut.update(conversation.cut for conversation in conversations)
+    count = by_cut.total()
+    cut = by_cut[True]
     note(skips.summary(f"{count:,} conversations, {cut:,} of them cut short by their server"))
 
 
