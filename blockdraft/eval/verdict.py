@@ -1,6 +1,8 @@
 """From eval results to a verdict. Each choice needs an interval that lies wholly on its side."""
 
+import math
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 from blockdraft.draft.config import DraftConfig
@@ -91,7 +93,7 @@ def warnings_on(results: EvalResults, card: Card) -> list[str]:
         warnings.append("untrained")
     elif card.has_few_steps:
         warnings.append("few_steps")
-    if overfits(results.get("training", {})):
+    if overfits(results.get("training", {}), card):
         warnings.append("overfit")
     if overall["prompts"] < FEWEST_PROMPTS:
         warnings.append("few_prompts")
@@ -100,11 +102,15 @@ def warnings_on(results: EvalResults, card: Card) -> list[str]:
     return warnings
 
 
-def overfits(curves: Mapping[str, Any]) -> bool:
-    """By the ends of a run's curves."""
-    if not (curves.get("training") and curves.get("validation")):
-        return False
-    last = [length for _, length in curves["training"][-5:]]
-    training = sum(last) / len(last) - 1
-    validation = curves["validation"][-1][1] - 1
-    return training > max(OVERFIT * validation, validation + LEAST_OVERFIT)
+def overfits(curves: Mapping[str, Any], card: Card) -> bool:
+    """By its run's curves at the draft's step. Away from its run, as the card says."""
+    step = math.inf if card.steps is None else card.steps
+    training, validation = (
+        [length for at, length in curves.get(name, []) if at <= step]
+        for name in ("training", "validation")
+    )
+    if not (training and validation):
+        return card.verdict is not None and "overfit" in card.verdict.warnings
+    trained = fmean(training[-5:]) - 1
+    validated = validation[-1] - 1
+    return trained > max(OVERFIT * validated, validated + LEAST_OVERFIT)

@@ -81,7 +81,7 @@ def test_guesses_that_no_pass_keeps_do_not_pay():
 def test_a_fault_of_training_is_named_and_keeps_the_verdict_from_being_green(
     card, training, warnings
 ):
-    curves = {"training": [[1000, training]], "validation": [[1000, 2.5]]}
+    curves = {"training": [[20, training], [2000, 7]], "validation": [[20, 2.5], [2000, 1]]}
     found = verdict({"a": answers(30, 2.5, 1.3)}, card=card, training=curves)
     assert (found.warnings, found.is_green) == (warnings, not warnings)
     assert len(found.sentences()) == 2 + len(warnings)
