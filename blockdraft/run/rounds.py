@@ -17,12 +17,18 @@ def first_new_shards(state: TrainState, domains: list[Domain]) -> list[int] | No
     return firsts if has_new else None
 
 
+def ended_behind_its_draft(state: TrainState) -> bool:
+    """Whether a finished round's last weights lost to the saved draft, as after a divergence."""
+    return state.goal.is_reached(state.step) and state.best_step != state.step
+
+
 def next_round(
     state: TrainState, first_new: list[int], steps: int | None, minutes: float | None
 ) -> TrainState:
-    """It trains on from the last checkpoint, and has the whole of `steps` or `minutes` to spend."""
-    if state.first_new and not state.goal.is_reached(state.step):
-        first_new = state.first_new  # a round that was stopped has not learned its answers yet
+    """It has the whole of `steps` or `minutes` to spend."""
+    has_learned = state.goal.is_reached(state.step) and state.has_replaced_draft
+    if state.first_new and not has_learned:  # the last round's answers are still new
+        first_new = state.first_new
     return replace(
         state,
         round=state.round + 1,
@@ -30,6 +36,6 @@ def next_round(
         first_new=first_new,
         goal=Goal().updated(None if steps is None else state.step + steps, minutes),
         seconds=0.0,
-        initial=None,
+        latest=None,
         initial_lengths=[],
     )

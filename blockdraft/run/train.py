@@ -36,7 +36,7 @@ from blockdraft.run.forecast import MANY_EPOCHS, Data, Forecast, needed_steps
 from blockdraft.run.job import Job, describe
 from blockdraft.run.lineage import fingerprints, inherited
 from blockdraft.run.memory import draft_weights
-from blockdraft.run.rounds import first_new_shards, next_round
+from blockdraft.run.rounds import ended_behind_its_draft, first_new_shards, next_round
 from blockdraft.run.saving import SavePlan, Saver, naming_last_checkpoint
 from blockdraft.target.loading import trains_in_bf16
 from blockdraft.train import checkpoint
@@ -103,6 +103,7 @@ class TrainStage:
         setup = self.plan.setup
         samples = all_samples(domains)
         state = self._state(domains, len(samples))
+        first_step = state.step
         if len(samples):
             self.check_fits(len(samples.longest(1)[0].ids))
         for domain in domains:
@@ -162,14 +163,19 @@ class TrainStage:
                 checkpoint_minutes=self.settings.checkpoint_minutes,
             )
             held_out = shares.validation_sets()
+            if state.round > 1 and not any(each.samples for each in held_out[len(domains) :]):
+                note(
+                    "Warning: none of the new answers is held out, so only older ones can show "
+                    "that the new draft is better. It takes two new sessions to hold one out."
+                )
             trainer.train(data, held_out, outputs, job.budget.less(reserved_seconds))
 
         if state.round_steps > MANY_EPOCHS * epoch_steps:
             note("Warning: this many steps overfit so little data. More prompts would help.")
         record |= {"steps": state.step, "validation": state.validation()}
-        record |= {"round": state.round, "is_replaced": state.best_step > state.first_step}
+        record |= {"round": state.round, "is_replaced": state.has_replaced_draft}
         ranks.on_main(partial(job.folder.record, "train", record))
-        summarize(state, job.folder.draft)
+        summarize(state, job.folder.draft, has_stepped=state.step > first_step)
         if replace(card, steps=state.step).is_untrained:
             note(
                 f"Warning: the draft is untrained after only {state.step:,} steps. "
@@ -181,20 +187,15 @@ class TrainStage:
         """The checkpoint's or a new one, for the data and the goal of this command."""
         job = self.job
         digests = [domain.digest for domain in domains]
-        state = TrainState(self.plan.setup, data_digests=digests)
+        state = TrainState(self.plan.setup, data_digests=digests, goal=self.plan.goal)
         if job.plan.checkpoint:
-            state = replace(job.plan.checkpoint.state)
-            refuse_changes({"data": state.data_digests}, {"data": digests}, job.folder.checkpoints)
-        first_new = first_new_shards(state, domains) if job.plan.checkpoint else None
-        if first_new is None:
-            state.goal = self.plan.goal
-        else:
-            state = next_round(state, first_new, self.settings.steps, job.budget.minutes)
-            note(f"Round {state.round} trains on {samples - state.samples:,} new answers too.")
-        if first_new is None and state.samples not in (0, samples):
-            note(f"The data went from {state.samples:,} to {samples:,} answers.")
-            state.best = None  # it was measured on other answers
-            state.initial_lengths = []
+            stored = job.plan.checkpoint.state
+            refuse_changes({"data": stored.data_digests}, {"data": digests}, job.folder.checkpoints)
+            first_new = first_new_shards(stored, domains)
+            if first_new is None:
+                state = self._same_round(stored, samples)
+            else:
+                state = self._next_round(stored, first_new, samples)
         state.data_rounds = [domain.manifest.round.number for domain in domains]
         state.samples = samples
         state.data_folders = job.folder.stored_names(domains)
@@ -204,6 +205,23 @@ class TrainStage:
         is_kept = self.settings.steps is None and state.goal.count is not None
         if is_kept and job.budget.minutes not in (None, state.goal.minutes):
             note(f"This run keeps its count of {state.round_goal:,} steps. --steps sets another.")
+        return state
+
+    def _same_round(self, stored: TrainState, samples: int) -> TrainState:
+        state = replace(stored, goal=self.plan.goal)
+        if state.samples not in (0, samples):
+            note(f"The data went from {state.samples:,} to {samples:,} answers.")
+            state.best = None  # it was measured on other answers
+            state.initial_lengths = []
+        return state
+
+    def _next_round(self, stored: TrainState, first_new: list[int], samples: int) -> TrainState:
+        folder = self.job.folder
+        state = next_round(stored, first_new, self.settings.steps, self.job.budget.minutes)
+        note(f"Round {state.round} trains on {samples - stored.samples:,} new answers too.")
+        if ended_behind_its_draft(stored) and ranks.on_main(folder.has_draft):
+            note(f"It starts from {folder.draft}, which is better than the last checkpoint.")
+            self.start = load_draft(str(folder.draft))
         return state
 
     def _trainer(self, state: TrainState, domains: list[Domain], samples: Samples) -> Trainer:
@@ -221,7 +239,7 @@ class TrainStage:
         note(f"The draft computes in {'bf16, with fp32 weights' if execution.in_bf16 else 'fp32'}.")
         if self.quantization.configs:
             note(self.quantization.describe(self.shapes))
-        if job.plan.checkpoint:
+        if isinstance(self.start, Checkpoint):
             note(f"Continuing from step {state.step}.")
         max_length = max(domain.manifest.settings["max_length"] for domain in domains)
         return Trainer(state, features, samples, execution, self.start, max_length)
@@ -319,13 +337,19 @@ class FolderOutputs:
         self.saver.wait()
 
 
-def summarize(state: TrainState, draft: Path) -> None:
+def summarize(state: TrainState, draft: Path, has_stepped: bool) -> None:
     best = "" if state.best is None else f", which validates at {state.best:.2f}"
     note(f"{draft} holds step {state.best_step:,} of {state.step:,}{best}.")
-    if state.first_step and state.best_step > state.first_step:
+    if state.round > 1 and not has_stepped:
+        note(f"Round {state.round} had ended, and no record is new since.")
+    elif state.round > 1 and state.has_replaced_draft:
         note(f"Round {state.round} made a better draft, which replaced the one before.")
-    elif state.first_step:
-        note(f"Round {state.round} made no better draft, so {draft} stays as it was.")
+    elif state.round > 1:
+        latest = "has nothing to validate on"
+        if state.latest is not None:
+            latest = f"validates at {state.latest:.2f}"
+        note(f"Round {state.round} made no better draft: its last step {latest}. {draft} stays.")
+        return
     for name, lengths in state.validation().items():
         before = lengths["before"]
         after = lengths["after"]

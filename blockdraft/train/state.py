@@ -114,13 +114,18 @@ class TrainState:
     best: float | None = None
     best_lengths: list[float | None] = field(default_factory=list)
     initial_lengths: list[float | None] = field(default_factory=list)  # of the draft to beat
-    initial: float | None = None  # their mean, in a later round
+    latest: float | None = None  # the last validation, whether or not it was the best
     newest: list[str] = field(default_factory=list)  # the domains whose new answers are validated
 
     @property
     def sets(self) -> list[str]:
         """The names of the validation sets."""
         return [*self.names, *(f"{name} (newest)" for name in self.newest)]
+
+    @property
+    def has_replaced_draft(self) -> bool:
+        """Whether the saved draft is of this round."""
+        return self.best_step > self.first_step
 
     @property
     def round_steps(self) -> int:
@@ -149,7 +154,7 @@ class TrainState:
             "names": self.names,
             "lengths": self.best_lengths,
             "before": self.initial_lengths,
-            "initial": self.initial,
+            "latest": self.latest,
             "newest": self.newest,
             "round": self.round,
             "first_step": self.first_step,
@@ -187,7 +192,7 @@ class TrainState:
             best=stored["best"],
             best_lengths=stored["lengths"],
             initial_lengths=stored["before"],
-            initial=stored.get("initial"),
+            latest=stored.get("latest"),
             newest=stored.get("newest", []),
             round=stored.get("round", 1),
             first_step=stored.get("first_step", 0),

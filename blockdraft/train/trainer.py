@@ -174,8 +174,7 @@ class Trainer:
         if state.step > 0 and not outputs.has_draft():
             note(f"The draft is missing or damaged, so it is made again from step {state.step:,}.")
             state.best = None
-            state.initial = None
-            self._keep_if_best(held_out, outputs)
+            self._keep_if_best(held_out, outputs, is_missing=True)
             self._save_checkpoint(outputs)
         if state.first_step > 0 and not state.initial_lengths:
             self._validate_saved_draft(held_out, outputs)
@@ -214,7 +213,7 @@ class Trainer:
                 is_late, is_stopping = self._on_any_rank(is_late, bool(stop_requests))
                 if is_due or has_settled or is_late or is_stopping:
                     # Without a draft, a resumed run would validate where this one does not.
-                    if state.best is None and not is_due:
+                    if state.best is None and not is_due and state.round == 1:
                         self._save_draft(outputs)
                     self._save_checkpoint(outputs)
                     saved_at = time.monotonic()
@@ -402,17 +401,23 @@ class Trainer:
         note(f"The budget allows {state.round_goal:,} steps.")
         return True
 
-    def _keep_if_best(self, held_out: list[HeldOut], outputs: Outputs) -> float | None:
+    def _keep_if_best(
+        self, held_out: list[HeldOut], outputs: Outputs, is_missing: bool = False
+    ) -> float | None:
         """Validate, and save the draft unless an earlier one was better."""
         state = self.state
         lengths = [self.validate(domain.samples) for domain in held_out]
         mean = weighted_mean(lengths, held_out)
 
+        state.latest = mean
         to_beat = state.best or 0
-        if state.step == state.goal.count and state.best_step > 0:  # its learning rate has fallen
-            to_beat *= 1 - VALIDATION_NOISE
-        # A draft that may be in service gives way only to a better one.
-        if mean is None or (mean >= to_beat and mean > (state.initial or 0)):
+        if state.round > 1:  # a draft that may be in service gives way only to a better one
+            is_kept = mean is not None and mean > to_beat
+        else:
+            if state.step == state.goal.count and state.best_step > 0:  # its learning rate fell
+                to_beat *= 1 - VALIDATION_NOISE
+            is_kept = mean is None or mean >= to_beat
+        if is_kept or is_missing:
             state.best = mean
             state.best_step = state.step
             state.best_lengths = lengths
@@ -424,9 +429,8 @@ class Trainer:
         state = self.state
         draft = outputs.load_draft().to(self.device, self.features.target.dtype)
         state.initial_lengths = [self.validate(domain.samples, draft) for domain in held_out]
-        state.initial = weighted_mean(state.initial_lengths, held_out)
         state.best_lengths = state.initial_lengths
-        state.best = state.initial
+        state.best = weighted_mean(state.initial_lengths, held_out)
 
     def _save_draft(self, outputs: Outputs) -> None:
         outputs.save_draft(self.state, self.student, self.backend.weights)

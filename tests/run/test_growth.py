@@ -90,8 +90,15 @@ def test_three_days_answer_each_prompt_once_never_train_held_out_ones_and_keep_t
     assert read(run / "run.json")["train"]["is_replaced"] is False
 
     before = {path: path.read_bytes() for path in run.rglob("[!.]*") if path.is_file()}
-    cli(*command)
+    assert "no record is new" in cli(*command).err
     assert {path: path.read_bytes() for path in run.rglob("[!.]*") if path.is_file()} == before
+
+    # The bad night does not spoil the next.
+    monkeypatch.undo()
+    tiny.write_jsonl(log, records + asking("day 4:", 40))
+    assert "starts from" in cli(*command).err
+    losses = [json.loads(line)["loss"] for line in (run / "metrics.jsonl").open()]
+    assert sum(losses[120:125]) < sum(losses[:5]) < sum(losses[115:120])
 
 
 def test_a_round_learns_the_new_traffic_and_keeps_the_old(cli, log, tmp_path):
@@ -204,3 +211,15 @@ def test_a_later_round_resumes_to_the_same_weights(cli, prepare, tmp_path):
     found, expected = (checkpoint.read(each / last, True) for each in (stopped, run))
     assert found.state.validation() == expected.state.validation()
     assert all(found.tensors()[name].equal(each) for name, each in expected.tensors().items())
+
+
+def test_with_nothing_held_out_no_draft_is_shown_to_be_better(cli, prepare, tmp_path):
+    run = tmp_path / "run"
+    saved = []
+    for count in (4, 8):
+        prepare([record | {"session_id": "only"} for record in asking("turn", count)])
+        shown = cli("train", "--out", run, "--steps", 2, "--checkpoint-minutes", 1e-9)
+        saved.append(weights(run))
+    assert saved[0] == saved[1]
+    assert "none of the new answers is held out" in shown.err
+    assert "has nothing to validate on" in shown.err
