@@ -33,6 +33,7 @@ def write_entries(path: Path, entries: list[Entry]) -> str:
         "prompt_id": np.array([each.prompt_id for each in entries], dtype=np.int64),
         "group_id": np.array([each.group_id for each in entries], dtype=np.int64),
         "held_out": np.array([each.held_out for each in entries], dtype=bool),
+        "turn_id": np.array([each.turn_id for each in entries], dtype=np.int64),
     }
     with atomic(path) as scratch:
         save_file(columns, scratch, {"format_version": str(VERSION)})
@@ -44,7 +45,7 @@ def read_entries(folder: Path, manifest: Manifest, round: Round) -> list[Entry]:
     if not path.is_file() or file_checksum(path) != manifest.checksums.get(round.file):
         raise InputError(f"{path} is missing or damaged. Restore it, or choose another --out.")
     stored = load_file(path)
-    columns = (stored[name].tolist() for name in ("prompt_id", "group_id", "held_out"))
+    columns = (stored[name].tolist() for name in ("prompt_id", "group_id", "held_out", "turn_id"))
     return [Entry(*row) for row in zip(*columns, strict=True)]
 
 

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from blockdraft.errors import InputError
 from blockdraft.files import digest
 from blockdraft.sources.example import Conversation, Example
-from blockdraft.sources.history import Entry, History
-from blockdraft.sources.turns import Turns
+from blockdraft.sources.history import Entry, History, short_id
+from blockdraft.sources.turns import Turns, is_from_log, turn_ids
 
 HOLD_OUT_EVERY = 20
 MOST_HELD_OUT = 1000
@@ -26,27 +26,33 @@ SMALLEST_SOURCE = 10  # prompts; a smaller one holds out nothing of its own
 
 CREATE_TABLES = """
     CREATE TABLE examples (
-        key TEXT PRIMARY KEY, group_key TEXT, conversation, turn, source, prompt_id, group_id
+        key TEXT PRIMARY KEY, group_key TEXT, conversation, turn, source, prompt_id, group_id,
+        turn_id, history_id, is_copy
     ) WITHOUT ROWID;
     CREATE TABLE ordered (
-        position INTEGER PRIMARY KEY, conversation, turn, held_out, prompt_id, group_id
+        position INTEGER PRIMARY KEY, conversation, turn, held_out, prompt_id, group_id,
+        turn_id, is_left_out
     );
 """
 # Of duplicates in several groups, the same one stays whatever the order of reading.
 ADD_EXAMPLE = """
     INSERT INTO examples
-    VALUES (:key, :group_key, :conversation, :turn, :source, :prompt_id, :group_id)
+    VALUES (
+        :key, :group_key, :conversation, :turn, :source, :prompt_id, :group_id,
+        :turn_id, :history_id, :is_copy
+    )
     ON CONFLICT (key) DO UPDATE
     SET group_key = :group_key, conversation = :conversation, turn = :turn, source = :source,
-        group_id = :group_id
+        group_id = :group_id, turn_id = :turn_id, history_id = :history_id, is_copy = :is_copy
     WHERE :group_key < group_key
 """
 # Keys are digests that include the seed, so to sort by them is to shuffle.
 SELECT_EXAMPLES = "SELECT * FROM examples ORDER BY key"
 SELECT_SLICE = """
-    SELECT conversation, turn, held_out FROM ordered WHERE position >= ? ORDER BY position LIMIT ?
+    SELECT conversation, turn, held_out FROM ordered
+    WHERE position >= ? AND position < ? AND NOT is_left_out ORDER BY position
 """
-SELECT_ENTRIES = "SELECT prompt_id, group_id, held_out FROM ordered ORDER BY position"
+SELECT_ENTRIES = "SELECT prompt_id, group_id, held_out, turn_id FROM ordered ORDER BY position"
 
 
 class Candidate(NamedTuple):
@@ -59,6 +65,15 @@ class Candidate(NamedTuple):
     source: int
     prompt_id: int
     group_id: int
+    # In a log, and else 0:
+    turn_id: int
+    history_id: int
+    is_copy: bool
+
+    def is_new(self, history: History) -> bool:
+        """A turn's copy comes to light when its own request is rotated out of the log."""
+        is_old_turn = self.is_copy and bool({self.turn_id, self.history_id} & history.turns)
+        return self.prompt_id not in history.prompts and not is_old_turn
 
 
 class Slot(NamedTuple):
@@ -106,7 +121,7 @@ class Split:
 
             by_source: list[list[Candidate]] = [[] for _ in self.sources]
             for candidate in candidates:
-                if candidate.prompt_id not in history.prompts:
+                if candidate.is_new(history):
                     by_source[candidate.source].append(candidate)
             sides = with_new_groups(sides, by_source)
             self.size = sum(map(len, by_source))
@@ -122,16 +137,18 @@ class Split:
         return "; ".join(parts)
 
     def take(self, start: int, count: int) -> list[tuple[Example, bool]]:
-        """Selected examples, each with whether it is held out."""
+        """Selected examples, each with whether it is held out. Those left out leave gaps."""
         return [
             (Example(self.turns.conversation(row), turn), bool(held_out))
-            for row, turn, held_out in self.store.execute(SELECT_SLICE, (start, count))
+            for row, turn, held_out in self.store.execute(SELECT_SLICE, (start, start + count))
         ]
 
     def entries(self) -> list[Entry]:
         """Of the selected examples, in their order."""
         rows = self.store.execute(SELECT_ENTRIES)
-        return [Entry(prompt, group, bool(held_out)) for prompt, group, held_out in rows]
+        return [
+            Entry(prompt, group, bool(held_out), turn) for prompt, group, held_out, turn in rows
+        ]
 
     def examples(self) -> Iterator[Example]:
         """Selected or not, and with duplicates."""
@@ -142,7 +159,13 @@ class Split:
         return digest(self.seed, example.key(self.keep_answers))
 
     def _add_examples(self) -> None:
+        last_row = None
         for row, example in self.turns:
+            conversation = example.conversation
+            if row != last_row:
+                last_row = row
+                ids = turn_ids(conversation) if is_from_log(conversation) else {}
+            turn_id, history_id = map(short_id, ids.get(example.turn, ("0", "0")))
             entry = Entry.of(example)
             values = {
                 "key": self.key_of(example),
@@ -152,18 +175,28 @@ class Split:
                 "source": self.sources.setdefault(example.conversation.source, len(self.sources)),
                 "prompt_id": entry.prompt_id,
                 "group_id": entry.group_id,
+                "turn_id": turn_id,
+                "history_id": history_id,
+                "is_copy": example.turn < len(conversation.messages) - 1,
             }
             self.store.execute(ADD_EXAMPLE, values)
 
     def _store_order(self, orders: list[Iterator[Slot]]) -> str:
         """Interleaves the sources and numbers the examples. Returns a digest of that order."""
         self.store.execute("DELETE FROM ordered")
-        in_turns = (slot for turn in zip_longest(*orders) for slot in turn if slot)
+        in_turns = [slot for turn in zip_longest(*orders) for slot in turn if slot]
+        # With kept answers, a held-out prompt can come again with another answer. That may not
+        # train, unless nothing else would.
+        leaking = {slot.candidate.prompt_id for slot in in_turns if slot.held_out}
+        if all(slot.candidate.prompt_id in leaking for slot in in_turns):
+            leaking = set()
         checksum = hashlib.sha256()
         for position, (_, held_out, each) in enumerate(in_turns):
             checksum.update(f"{each.key}{held_out}".encode())
-            values = position, each.conversation, each.turn, held_out, each.prompt_id, each.group_id
-            self.store.execute("INSERT INTO ordered VALUES (?, ?, ?, ?, ?, ?)", values)
+            is_left_out = not held_out and each.prompt_id in leaking
+            ids = each.prompt_id, each.group_id, each.turn_id
+            values = position, each.conversation, each.turn, held_out, *ids, is_left_out
+            self.store.execute("INSERT INTO ordered VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
         return checksum.hexdigest()[:24]
 
 

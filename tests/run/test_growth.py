@@ -223,3 +223,26 @@ def test_with_nothing_held_out_no_draft_is_shown_to_be_better(cli, prepare, tmp_
     assert saved[0] == saved[1]
     assert "none of the new answers is held out" in shown.err
     assert "has nothing to validate on" in shown.err
+
+
+@pytest.mark.parametrize("is_answered", [False, True])
+def test_a_turn_is_not_new_when_only_its_copy_is_left(is_answered, prepare, tmp_path):
+    def request(session, turns):
+        system = [{"role": "system", "content": f"Step {turns}"}]
+        texts = [f"{session}-{n}" for n in range(2 * turns)]
+        record = {"messages": system + tiny.chat(*texts[:-1])["messages"], "session_id": session}
+        response = {"choices": [{"message": {"content": texts[-1]}}]} if is_answered else None
+        return {"request": record, "response": response}
+
+    prepare([request(session, turns) for session in "ab" for turns in (1, 2, 3)])
+    shown = prepare([request("a", 3), request("b", 3), request("b", 4)])
+    assert "Round 2: 1 prompts" in shown.err
+    assert len(questions(tmp_path / "run")) == 7
+
+
+def test_another_kept_answer_to_a_held_out_prompt_does_not_train(prepare, tmp_path):
+    chats = [tiny.chat(f"ask {n % 30}", f"say {n}") | {"session_id": n} for n in range(120)]
+    prepare(chats, "--answers", "keep", "--features", "live")
+    training, held_out = (set(questions(tmp_path / "run", side)) for side in (False, True))
+    assert held_out
+    assert len(training) + len(held_out) == len(training | held_out) == 30
