@@ -202,7 +202,10 @@ class RunSettings(Settings):
         above=0,
     )
     minutes: float | None = setting(
-        None, "the time limit, not counting downloads or compiling", unset="no limit", above=0
+        None,
+        "the time limit, not counting downloads, reading the sources or compiling",
+        unset="no limit",
+        above=0,
     )
 
 

@@ -161,6 +161,11 @@ class Preparation:
             raise InputError(f"There is nothing to train on ({reason}). Add data, or raise limits.")
         self.manifest.save(self.folder)
         note(summary(self.manifest))
+        if left := self.examples.size - self.manifest.round_cursor:
+            note(
+                f"The budget leaves {left:,} prompts unanswered. A larger one reaches them only "
+                "until the sources have new records."
+            )
 
     def _typical_tokens(self) -> float:
         """The mean length of the first samples, if every answer runs to its limit."""

@@ -7,6 +7,7 @@ has its prompt. A round that was stopped early passes its unanswered prompts on 
 import re
 from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from statistics import median_low
 
@@ -14,7 +15,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from blockdraft.budget import Goal
-from blockdraft.console import working
+from blockdraft.console import note, working
 from blockdraft.data.encoding import encode_prompt
 from blockdraft.data.shards import Manifest, Round, Samples
 from blockdraft.errors import InputError
@@ -40,9 +41,9 @@ def write_entries(path: Path, entries: list[Entry]) -> str:
     return file_checksum(path)
 
 
-def read_entries(folder: Path, manifest: Manifest, round: Round) -> list[Entry]:
-    path = folder / round.file
-    if not path.is_file() or file_checksum(path) != manifest.checksums.get(round.file):
+def read_entries(folder: Path, manifest: Manifest, listed: Round) -> list[Entry]:
+    path = folder / listed.file
+    if not path.is_file() or file_checksum(path) != manifest.checksums.get(listed.file):
         raise InputError(f"{path} is missing or damaged. Restore it, or choose another --out.")
     stored = load_file(path)
     columns = (stored[name].tolist() for name in ("prompt_id", "group_id", "held_out", "turn_id"))
@@ -56,34 +57,35 @@ def answered_sides(folder: Path, shards: list[str]) -> dict[int, bool]:
 
 
 class Growth:
-    """Stored data, beside its sources as they are now. It leaves the split's selection at the
-    prompts to answer next."""
+    """Stored data, beside its sources as they are now."""
 
     def __init__(self, folder: Path, manifest: Manifest, split: Split, chat: Chat) -> None:
+        """It leaves the split's selection at the prompts to answer next."""
         self.folder = folder
         self.manifest = manifest
         self.split = split
-        self.recovered: list[Entry] | None = None
+        self.chat = chat
 
         history = History()
-        for round in manifest.rounds[:-1]:
-            history.add(read_entries(folder, manifest, round), round.settled or 0)
+        for earlier in manifest.rounds[:-1]:
+            history.add(read_entries(folder, manifest, earlier), earlier.settled or 0)
         if history.groups:
             split.select(history)
         # Whether the sources give the last round's order again, so that it can continue.
         self.is_unchanged = split.digest == manifest.round.digest
-        if self.is_unchanged:
-            return
+        if not self.is_unchanged:
+            history.add(self._last_entries, self._settled)
+            split.select(history)
 
-        if manifest.rounds:
-            entries = read_entries(folder, manifest, manifest.round)
-            is_finished = manifest.goal.is_reached(manifest.round_prompts)
-            self.settled = len(entries) if is_finished else manifest.round_cursor
-        else:
-            entries = self.recovered = recovered_entries(folder, manifest, split, chat)
-            self.settled = len(entries)
-        history.add(entries, self.settled)
-        split.select(history)
+    @cached_property
+    def _last_entries(self) -> list[Entry]:
+        if self.manifest.rounds:
+            return read_entries(self.folder, self.manifest, self.manifest.round)
+        return recovered_entries(self.folder, self.manifest, self.split, self.chat)
+
+    @property
+    def _settled(self) -> int:
+        return self.manifest.round_cursor if self.manifest.was_stopped else len(self._last_entries)
 
     @property
     def new_prompts(self) -> int:
@@ -97,10 +99,10 @@ class Growth:
         """Store a round for the new prompts, with none of them answered yet."""
         manifest = self.manifest
         checksums = dict(manifest.checksums)
-        last = replace(manifest.round, settled=self.settled)
-        if self.recovered is not None:
-            last = replace(last, size=len(self.recovered))
-            checksums[last.file] = write_entries(self.folder / last.file, self.recovered)
+        last = replace(manifest.round, settled=self._settled)
+        if not manifest.rounds:
+            last = replace(last, size=len(self._last_entries))
+            checksums[last.file] = write_entries(self.folder / last.file, self._last_entries)
         new = Round(
             number=number,
             digest=self.split.digest,
@@ -148,6 +150,12 @@ def recovered_entries(folder: Path, manifest: Manifest, split: Split, chat: Chat
             else:
                 waiting[file].append((split.key_of(example), entry))
 
+    if not answered:
+        note(
+            f"Warning: the sources hold none of the prompts that {folder} has answered, so all "
+            "count as new. That is wrong if the chat template writes the date: then choose "
+            "another --out."
+        )
     low_key = median_low(answered_keys or [""])
     old = [each for each in passed_over.values() if all(key > low_key for key, _ in each)]
     return answered + [entry for each in old for _, entry in each]

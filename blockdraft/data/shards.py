@@ -133,6 +133,11 @@ class Manifest:
         return self.cursor - self.round.cursor
 
     @property
+    def was_stopped(self) -> bool:
+        """Whether the last round has reached neither its count nor the end of its prompts."""
+        return self.round_cursor < self.round.size and not self.goal.is_reached(self.round_prompts)
+
+    @property
     def has_fair_shares(self) -> bool:
         """Whether its sources took turns. Data without this setting is drawn as one pool."""
         return self.settings.get("shares") == FAIR

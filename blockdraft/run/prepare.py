@@ -45,7 +45,8 @@ def prepare_all(job: Job, share: float) -> float:
     """Within `share` of the budget. Returns the seconds of earlier attempts at the round."""
     plans = [domain.prepare for domain in job.plan.domains if domain.prepare]
     server = check_domains(job, plans)
-    readings = read_domains(job, plans)
+    with job.budget.paused():  # or a log that grows would leave ever less time for its new records
+        readings = read_domains(job, plans)
     if job.plan.checkpoint is None and (len(plans) > 1 or len(plans) < len(job.plan.domains)):
         places = [domain.place for domain in job.plan.domains]
         ranks.on_main(partial(job.folder.record_domains, job.plan.entries, places))
@@ -102,6 +103,10 @@ def current_work(job: Job, readings: list[Reading]) -> list[Work]:
     number = max((each.round.number for each in stored), default=1)
     if any(each.found.has_new_prompts for each in readings):
         number += 1
+    if number == 1:
+        plans = [(each, each.plan) for each in readings if each.found.can_continue]
+        return [Work(each, plan.stored, plan.goal, plan.share) for each, plan in plans]
+
     manifests: dict[Reading, Manifest | None] = {}
     for reading in readings:
         manifest = reading.plan.stored
@@ -109,10 +114,12 @@ def current_work(job: Job, readings: list[Reading]) -> list[Work]:
             sources = ", ".join(reading.plan.sources)
             note(f"Round {number}: {reading.found.size:,} prompts of {sources} are new.")
             manifests[reading] = reading.begin_round(number)
-        elif reading.found.can_continue and (manifest is None or manifest.round.number == number):
+        elif manifest is None:
+            manifests[reading] = None
+        elif reading.found.can_continue and (
+            manifest.round.number == number or manifest.was_stopped
+        ):
             manifests[reading] = manifest
-    if number == 1:
-        return [Work(each, own, each.plan.goal, each.plan.share) for each, own in manifests.items()]
 
     most = job.options[PrepareSettings].max_prompts
     total = sum(each.plan.share for each in manifests)
@@ -163,8 +170,7 @@ def prepare_domain(
             manifest.checksums[first.file] = checksum
         ranks.on_main(partial(plan.folder.record_sources, plan.sources))
 
-    earlier_shards = manifest.shards[: manifest.round.shards]
-    answered = ranks.on_main(partial(answered_sides, folder, earlier_shards)).keys()
+    answered = ranks.on_main(partial(answered_before, job, manifest.round.number))
     preparation = Preparation(
         folder, manifest, examples, encoder, answerer, plan.batch_size, answered
     )
@@ -175,6 +181,16 @@ def prepare_domain(
     ranks.on_main(partial(plan.folder.record_prepared, resolved, plan.sources, draft_flags))
     if len(plan.sources) > 1 and manifest.has_fair_shares:
         ranks.on_main(partial(note_sources, Domain(folder, manifest)))
+
+
+def answered_before(job: Job, number: int) -> set[int]:
+    """The fingerprints of earlier rounds in all domains, since logs rotate between files."""
+    answered: set[int] = set()
+    for domain in job.plan.domains:
+        if domain.prepare and (stored := domain.prepare.stored) and number > 1:
+            end = stored.round.shards if stored.round.number == number else None
+            answered.update(answered_sides(domain.prepare.folder.data, stored.shards[:end]))
+    return answered
 
 
 def make_answerer(

@@ -2,7 +2,6 @@
 round for records that were added, or nothing."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from blockdraft.run.plan import TRAIN_ADVICE, PreparePlan
 from blockdraft.sources.example import NO_LABEL, Conversation, Skips
 from blockdraft.sources.grouping import checked_labels, refuse_unlabelled
 from blockdraft.sources.logged_sampling import LoggedSampling
-from blockdraft.sources.reading import is_remote, read_source
+from blockdraft.sources.reading import read_source
 from blockdraft.sources.split import Split
 
 READER_VERSION = 2  # rises when the same sources may give other prompts
@@ -90,11 +89,8 @@ class Reading:
         is_fair = plan.stored is None or plan.stored.has_fair_shares
         take_turns = is_fair and len(plan.sources) > 1
         for source in plan.sources:
-            with job.budget.paused() if is_remote(source) else nullcontext():
-                for each in read_source(
-                    source, columns, plan.chat.is_raw, skips, job.flags.group_by
-                ):
-                    yield replace(each, source=source) if take_turns else each
+            for each in read_source(source, columns, plan.chat.is_raw, skips, job.flags.group_by):
+                yield replace(each, source=source) if take_turns else each
 
     def _compare(self, split: Split, stored: Manifest) -> Found:
         """Refuses sources that have neither a name nor a prompt in common with the stored ones."""

@@ -246,3 +246,22 @@ def test_another_kept_answer_to_a_held_out_prompt_does_not_train(prepare, tmp_pa
     training, held_out = (set(questions(tmp_path / "run", side)) for side in (False, True))
     assert held_out
     assert len(training) + len(held_out) == len(training | held_out) == 30
+
+
+def test_a_stopped_domain_is_finished_when_another_has_grown(prepare, log, tmp_path, monkeypatch):
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", asking("other", 20))
+    flags = "--mix", 1, 1, "--batch-size", 2
+    add_chunk = Preparation._add_chunk
+
+    def stopping(self, *arguments):
+        add_chunk(self, *arguments)
+        if "source-2" in self.folder.parts:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Preparation, "_add_chunk", stopping)
+        prepare(asking("old", 4), *flags, data=(log, other), status=1)
+    # Besides its one new record, the log gets some that the other domain has answered.
+    moved = [{"prompt": text} for text in questions(tmp_path / "run/source-2")]
+    prepare(asking("old", 5) + moved, *flags, data=(log, other))
+    assert [len(questions(tmp_path / each)) for each in ("run", "run/source-2")] == [5, 20]
