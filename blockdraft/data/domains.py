@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,6 +61,12 @@ class Domain:
 
     def samples(self, held_out: bool = False) -> Samples:
         return Samples(self.shards, held_out)
+
+    def newest_first(self, held_out: bool = False) -> Samples:
+        """By round. Each is stored shuffled, so the first answers are a fair sample of the last."""
+        starts = [0, *(each.shards for each in self.manifest.rounds[1:]), len(self.shards)]
+        by_round = [self.shards[start:end] for start, end in pairwise(starts)]
+        return Samples([shard for shards in reversed(by_round) for shard in shards], held_out)
 
     def check_trainable(self, target: Identity) -> None:
         if not self.manifest.counts.get("training_tokens"):

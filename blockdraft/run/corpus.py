@@ -18,8 +18,7 @@ MOST_TOKENS = 2_000_000  # which bounds the memory and the time that indexing ta
 def read_corpus(name: str) -> RunCorpus:
     """Of all domains that the run trains on, and without their held-out answers."""
     domains = open_domains(name)
-    # Domains take turns, and each is stored shuffled, so the first answers are a fair sample.
-    turns = zip_longest(*(domain.samples() for domain in domains))
+    turns = zip_longest(*(domain.newest_first() for domain in domains))
     texts = first_texts((sample for turn in turns for sample in turn if sample), MOST_TOKENS)
     if not texts:
         raise InputError(f"{name} has no training answers. Give --corpus a run with more data.")

@@ -209,7 +209,7 @@ class RunFolder:
         domains = [Domain.open(name) for name in self.trained_on()]
         for domain in domains:
             domain.manifest.check_shards(domain.folder)
-        turns = zip_longest(*(domain.samples(held_out=True) for domain in domains))
+        turns = zip_longest(*(domain.newest_first(held_out=True) for domain in domains))
         return [sample for turn in turns for sample in turn if sample]
 
     # What training writes

@@ -129,11 +129,13 @@ class ReportStage:
         for (name, _), answer in zip(held_out, answers, strict=True):
             by_domain[name].append(answer)
         domains = dict(sorted(by_domain.items()))
-        if answers and not job.flags.group_by and len(domains) == 1:
+        # Programs read the total under this name, also where a shared config has `group_by`.
+        has_total = answers and (not job.flags.group_by or "group_by" in job.options.from_file)
+        if has_total and len(domains) == 1:
             domains = {HELD_OUT: answers}
         settings = evaluation.decoding_settings() | named | {"replayed": True}
         results = evaluation.results(domains, settings)
-        if answers and not job.flags.group_by:  # programs read the total under this name
+        if has_total:
             entries: dict[str, Any] = results["domains"]
             results["domains"] = {HELD_OUT: evaluation.entry(answers)} | entries
         add_curves(results, job.folder.path)
@@ -152,7 +154,7 @@ def labelled_held_out(
     groups = defaultdict(list)
     for domain, name in zip(domains, names, strict=True):
         labels = Labels.read(domain.folder, field) if field else None
-        for sample in domain.samples(held_out=True):
+        for sample in domain.newest_first(held_out=True):
             label = labels.of(sample) if labels else NO_LABEL
             is_one_of_several = sample.source or len(domains) > 1 or not field
             if label == NO_LABEL and is_one_of_several:

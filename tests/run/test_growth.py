@@ -8,6 +8,7 @@ import pytest
 
 from blockdraft.data.prepare import Preparation
 from blockdraft.formats.card import Card
+from blockdraft.run.folder import RunFolder
 from blockdraft.train import checkpoint, trainer
 from blockdraft.train.trainer import Trainer
 from tests import tiny
@@ -127,6 +128,7 @@ def test_a_round_learns_the_new_traffic_and_keeps_the_old(cli, log, tmp_path):
     rates = [json.loads(line)["learning_rate"] for line in (run / "metrics.jsonl").open()]
     assert rates[:60] == rates[60:]
     assert Card.read(str(run / "draft")).round == 2
+    assert tiny.tokenizer().decode(RunFolder(run).held_out_samples()[0].answer).startswith("zyx")
 
 
 def test_the_loss_of_a_later_round_covers_the_new_answers_tokens(cli, prepare, tmp_path):

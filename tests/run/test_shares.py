@@ -71,3 +71,4 @@ def test_a_field_that_no_record_has_is_refused_unless_a_shared_config_names_it(
     assert not (tmp_path / "run/data").exists()
     (tmp_path / "shared.yaml").write_text("group_by: app\nmax_new_tokens: 2")
     assert "no record has the field" in cli("run", *flags, "--config", tmp_path / "shared.yaml").err
+    assert list(json.loads((tmp_path / "run/report.json").read_text())["domains"]) == ["held_out"]
