@@ -23,6 +23,7 @@ from blockdraft.inference.sequence import Request
 from blockdraft.inference.text import Stops
 from blockdraft.inference.verification import rule_for
 from blockdraft.run.corpus import read_corpus
+from blockdraft.run.lineage import card_with_history
 from blockdraft.target.chat import Refused
 
 
@@ -88,7 +89,10 @@ def export(options: Options, started: float) -> None:
     if not (settings.draft and settings.format and settings.out):
         raise InputError("export needs --draft, --format and --out. Give all three.")
     out = Path(settings.out).expanduser()
-    exported = export_draft(settings.draft, settings.format, out, settings.target, settings.compact)
+    card = card_with_history(settings.draft)
+    exported = export_draft(
+        settings.draft, settings.format, out, settings.target, settings.compact, card
+    )
     shown = printable(settings.out)
     size = f"{exported.size / 1e6:.4g} MB"
     if (quantized := exported.quantized) is None:

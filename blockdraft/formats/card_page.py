@@ -123,8 +123,9 @@ def measurements(card: Card, format: str) -> list[str]:
         lines.append(f"- {literal(source.name)}: {size}; {validation}")
     if decoded := card.decoded:
         lookup = card.verdict.lookup if card.verdict else None
+        way = "Replaying the answers to" if card.verdict else "Decoding"
         lines.append(
-            f"- On {decoded['prompts']} held-out prompts at temperature "
+            f"- {way} {decoded['prompts']} held-out prompts at temperature "
             f"{decoded['temperature']:g}: {decoded['acceptance_length']:.2f}"
             + (f", and {lookup:.2f} for n-gram lookup" if lookup else "")
         )

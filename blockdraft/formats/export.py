@@ -137,13 +137,19 @@ def load_finite(source: str) -> Draft:
 
 
 def export_draft(
-    source: str, format: ExportFormat, out: Path, target: str | None = None, compact: bool = False
+    source: str,
+    format: ExportFormat,
+    out: Path,
+    target: str | None = None,
+    compact: bool = False,
+    card: Card | None = None,
 ) -> Exported:
+    """`card` stands in for the draft's own."""
     if compact and format != "gguf":
         raise InputError("--compact is only for --format gguf. Remove it.")
     check_free(out, source, format)
     config, origin = read_config(source)
-    card = Card.read(source)
+    card = card or Card.read(source)
     if origin and not card.target:
         card = replace(card, target=origin.target.name, digest=origin.target.digest or None)
     if format == "fp8" or format == "nvfp4":

@@ -4,9 +4,9 @@ import secrets
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import zip_longest
 from math import ceil
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ from blockdraft.train.checkpoint import Checkpoint
 from blockdraft.train.dry_run import dry_run
 from blockdraft.train.initialization import refresh_shortlist
 from blockdraft.train.precision import QuantPlan
-from blockdraft.train.state import TrainState
+from blockdraft.train.state import TrainState, newest_set
 from blockdraft.train.student import Student
 from blockdraft.train.tracking import Log, StepMetrics, check_trackers, open_log
 from blockdraft.train.trainer import Execution, Trainer
@@ -320,8 +320,11 @@ class FolderOutputs:
 
     def save_draft(self, state: TrainState, student: Student, weights: dict[str, Tensor]) -> None:
         lengths = state.best_lengths if state.best_step == state.step else []
-        pairs = zip_longest(self.card.data, lengths[: len(self.card.data)])
-        data = [replace(each, validation=length) for each, length in pairs]
+        by_set = dict(zip(state.sets, lengths, strict=False))
+        data = []
+        for source, name in zip(self.card.data, state.names, strict=True):
+            own = [length for each in (name, newest_set(name)) if (length := by_set.get(each))]
+            data.append(replace(source, validation=fmean(own) if own else None))
         card = replace(self.card, steps=state.step, data=data)
         if state.step > 0:
             card = replace(card, seen=self.own_seen | (card.seen or set()))

@@ -90,6 +90,10 @@ class Setup:
         return settings
 
 
+def newest_set(domain: str) -> str:
+    return f"{domain} (newest)"
+
+
 @dataclass
 class TrainState:
     setup: Setup
@@ -120,7 +124,7 @@ class TrainState:
     @property
     def sets(self) -> list[str]:
         """The names of the validation sets."""
-        return [*self.names, *(f"{name} (newest)" for name in self.newest)]
+        return [*self.names, *map(newest_set, self.newest)]
 
     @property
     def has_replaced_draft(self) -> bool:
