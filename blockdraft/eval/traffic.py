@@ -46,6 +46,7 @@ class Counted(NamedTuple):
     answer: int  # 0 if none is logged
     passes: list[int]  # the tokens from each, under n-gram lookup
     loops: bool
+    fingerprint: int = 0
 
 
 @dataclass
@@ -180,7 +181,9 @@ def count_example(
         return 0
     answer = sample.answer
     passes = replay_lookup(sample.prompt, answer, guesses)
-    traffic.counted.append(Counted(sample.start, len(answer), passes, loops(answer)))
+    traffic.counted.append(
+        Counted(sample.start, len(answer), passes, loops(answer), sample.fingerprint)
+    )
     return len(sample.ids)
 
 

@@ -1,5 +1,6 @@
 """What a draft for some traffic would cost on this machine, and whether to make one."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import ceil
@@ -33,7 +34,7 @@ LONG_PREFILL = 0.5  # of a request's time
 
 
 class Cost(TypedDict):
-    """Of answering every prompt that fits, and of the usual passes over those answers."""
+    """Of answering every distinct prompt that fits, and of the usual passes over those answers."""
 
     training_tokens: int
     prepare_minutes: float
@@ -42,14 +43,21 @@ class Cost(TypedDict):
 
 
 def trainable(domains: Collection[Traffic], limits: Limits) -> Data:
-    """A new answer is taken to be as long as the logged one, within the limits."""
+    """A new answer is taken to be as long as the logged one, within the limits.
+
+    A run answers a prompt once. One that the sample has several times stands for itself alone.
+    """
     data = Data()
     for traffic in domains:
+        copies = Counter(each.fingerprint for each in traffic.counted)
         for each in traffic.counted:
+            weight = (
+                traffic.weight if copies[each.fingerprint] == 1 else 1 / copies[each.fingerprint]
+            )
             room = limits.max_length - each.prompt
             if room >= SHORTEST_ANSWER:
                 answer = min(each.answer or USUAL_ANSWER, limits.max_new_tokens, room)
-                data += Data(traffic.weight, traffic.weight * answer, traffic.weight * each.prompt)
+                data += Data(weight, weight * answer, weight * each.prompt)
     return data
 
 

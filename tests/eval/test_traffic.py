@@ -65,7 +65,7 @@ def test_its_figures_are_those_of_eval_and_of_prepare(
     [
         (copying(20), "Turn on n-gram lookup, and train no draft yet"),
         (inventing(40), "A draft is worth a try"),
-        (inventing(1), "Collect more"),
+        (inventing(1) * 40, "Collect more"),
         ([{"prompt": "Hi"}], "No answers are logged"),
     ],
 )
