@@ -22,7 +22,7 @@ from blockdraft.data.shards import Sample
 from blockdraft.draft.config import check_shapes
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
-from blockdraft.eval.comparison import Comparison, Pair, comparison, print_comparison
+from blockdraft.eval.comparison import Comparison, Matched, comparison, print_comparison
 from blockdraft.eval.estimate import Replayer
 from blockdraft.eval.evaluation import seeded_requests
 from blockdraft.eval.measure import decode_together
@@ -84,7 +84,7 @@ def measure(options: Options, against: str, prompts: Prompts) -> Comparison:
         if not is_estimate:
             unseen = answered(name, models, unseen, options[Sampling], tokens, max_length)
         own, others = (replayer.estimate(name, unseen) for replayer in replayers)
-        pairs[name] = [Pair(*pair) for pair in zip(own, others, strict=True)]
+        pairs[name] = [Matched(*pair) for pair in zip(own, others, strict=True)]
     return comparison(pairs, prompts.traffic, seen_counts, settings)
 
 

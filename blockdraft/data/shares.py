@@ -9,9 +9,8 @@ from blockdraft.data.domains import Domain, HeldOut, Mixture, all_samples
 from blockdraft.data.shards import Sample, Samples
 
 VALIDATED = 64  # answers of each domain, and as many of its newest
-MOST_REPEATS = (
-    4  # times as often as the mean answer is any answer drawn, so that few do not overfit
-)
+# So that a few answers are not overfit, none is drawn over this many times as often as the mean.
+MOST_REPEATS = 4
 
 
 @dataclass(frozen=True)

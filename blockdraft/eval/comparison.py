@@ -16,7 +16,7 @@ from blockdraft.eval.table import cell, print_rows, with_margin
 FEWEST_PAIRS = 10
 
 
-class Pair(NamedTuple):
+class Matched(NamedTuple):
     """One answer, replayed with each draft."""
 
     draft: Answered
@@ -52,7 +52,7 @@ class Comparison(TypedDict):
     winner: str | None
 
 
-def compared(pairs: Sequence[Pair], weights: Sequence[float]) -> Compared:
+def compared(pairs: Sequence[Matched], weights: Sequence[float]) -> Compared:
     def length(passes: list[list[int]]) -> Length:
         mean, bounds = mean_length(passes, weights)
         return {"acceptance_length": mean, "acceptance_length_interval": bounds}
@@ -75,7 +75,7 @@ def compared(pairs: Sequence[Pair], weights: Sequence[float]) -> Compared:
 
 
 def comparison(
-    domains: dict[str, list[Pair]],
+    domains: dict[str, list[Matched]],
     traffic: dict[str, int],
     seen: dict[str, int],
     settings: dict[str, Any],

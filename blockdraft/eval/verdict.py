@@ -9,7 +9,7 @@ from blockdraft.draft.config import DraftConfig
 from blockdraft.eval.results import EvalResults, Interval, Overall
 from blockdraft.eval.weak import TOO_LOW
 from blockdraft.formats.card import Card
-from blockdraft.formats.verdict import FEWEST_PROMPTS, Verdict
+from blockdraft.formats.verdict import PROMPTS_FOR_VERDICT, Verdict
 from blockdraft.target.shape import TargetShape
 
 LEAST_DRAFT_COST = 0.1  # of a target pass; however small the draft, its pass must be launched
@@ -95,7 +95,7 @@ def warnings_on(results: EvalResults, card: Card) -> list[str]:
         warnings.append("few_steps")
     if overfits(results.get("training", {}), card):
         warnings.append("overfit")
-    if overall["prompts"] < FEWEST_PROMPTS:
+    if overall["prompts"] < PROMPTS_FOR_VERDICT:
         warnings.append("few_prompts")
     if overall.get("target_agreement", 1) < LEAST_AGREEMENT:
         warnings.append("foreign_answers")

@@ -9,7 +9,7 @@ from typing import Any
 
 from blockdraft.formats.dflash import read_key
 
-FEWEST_PROMPTS = 20
+PROMPTS_FOR_VERDICT = 20
 IN_ENGINE = {
     "draft": "use the draft",
     "lookup": "use n-gram lookup, not the draft",
@@ -26,7 +26,7 @@ WARNINGS = {
     "few_steps": "The draft had too few steps for its size. Raise --minutes or --steps.",
     "overfit": "The draft overfits: it guesses its training answers far better than others. "
     "Add prompts, not steps.",
-    "few_prompts": f"Too few prompts: a verdict needs {FEWEST_PROMPTS} that the draft did not "
+    "few_prompts": f"Too few prompts: a verdict needs {PROMPTS_FOR_VERDICT} that the draft did not "
     "train on and whose answers do not loop.",
     "foreign_answers": "Most tokens of the replayed answers are not the target's first choice. "
     "Unless it sampled them, its own answers will give other figures.",

@@ -6,7 +6,7 @@ import pytest
 
 from blockdraft import Speculator
 from blockdraft.eval.answered import Answered
-from blockdraft.eval.comparison import Pair, comparison
+from blockdraft.eval.comparison import Matched, comparison
 from blockdraft.inference.sequence import Request, Sequence
 from tests import tiny
 from tests.conftest import in_process
@@ -95,7 +95,7 @@ def pairs(random, count, gain):
         return Answered(answer, {"lookup": [1]})
 
     difficulties = [random.uniform(20, 200) for _ in range(count)]
-    return [Pair(answered(each / gain), answered(each)) for each in difficulties]
+    return [Matched(answered(each / gain), answered(each)) for each in difficulties]
 
 
 @pytest.mark.parametrize(("gain", "least", "most"), [(1, 0, 12), (1.06, 190, 200)])
