@@ -181,3 +181,21 @@ def test_a_whole_run_and_eval_with_a_sharded_target_equal_those_of_one_process(
     one, two = (json.loads((run / "eval.json").read_text())["domains"]["counting"] for run in runs)
     for key in ("prompts", "timed_prompts", "tokens", "acceptance_by_position", "differences"):
         assert one[key] == two[key]
+    for key in ("lookup", "draft_tree", "seen_prompts"):
+        assert one[key] == two[key]
+
+
+def test_a_later_round_on_two_processes_equals_that_of_one(cli, target_folder, tmp_path):
+    log = tmp_path / "log.jsonl"
+    records = [{"prompt": f"Count to {n}", "app": n % 2} for n in range(40)]
+    flags = "run", "--target", target_folder, "--data", log, "--max-new-tokens", 6, *RECIPE
+    flags += "--recency-share", 0, "--steps", 4, "--group-by", "app", "--features", "live", "--out"
+    tiny.write_jsonl(log, records[:20])
+    cli(*flags, tmp_path / "one")
+    runs = tmp_path / "one", shutil.copytree(tmp_path / "one", tmp_path / "two")
+    tiny.write_jsonl(log, records)
+    cli(*flags, runs[0])
+    launch("fsdp2", *flags, runs[1], "--shard-target")
+    assert_same_training(*runs)
+    one, two = (json.loads((run / "report.json").read_text()) for run in runs)
+    assert (one["validation"], list(one["domains"])) == (two["validation"], list(two["domains"]))
