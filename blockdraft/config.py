@@ -16,7 +16,7 @@ DEFAULT_PAGE = "report.html"
 INSPECT_LIMIT = 3
 CHECK_LIMIT = 8  # prompts of each domain
 CHECK_TEMPERATURE = 0.8  # where the user's own sampling is greedy
-INIT_LEARNING_RATE_FACTOR = 0.5  # under --init, against a new draft
+INIT_LEARNING_RATE_FACTOR = 0.5  # under --init and in later rounds, against a new draft
 
 REQUIRED = "required"  # in the help, in place of a default
 

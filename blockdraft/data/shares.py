@@ -11,6 +11,7 @@ from blockdraft.data.shards import Sample, Samples
 VALIDATED = 64  # answers of each domain, and as many of its newest
 # So that a few answers are not overfit, none is drawn over this many times as often as the mean.
 MOST_REPEATS = 4
+NEW_SHARE = 1 / 3  # of a source's draws. With half, the draft forgot more and learned little more.
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,9 @@ class Shares:
         for (index, source, old, new), weight in zip(sources, weights, strict=True):
             # The old answers count as one round's, or their weight would grow with every round.
             earlier_rounds = max(1, len(self.domains[index].manifest.rounds) - 1)
-            old_share, new_share = fair_shares([len(old) / earlier_rounds, len(new)])
+            new_share = share_of_new(len(old) / earlier_rounds, len(new))
             share = weight / sum(weights)
-            parts.append(Part(index, source, False, old, share * old_share))
+            parts.append(Part(index, source, False, old, share * (1 - new_share)))
             parts.append(Part(index, source, True, new, share * new_share))
         return [part for part in parts if len(part.samples)]
 
@@ -114,6 +115,13 @@ def fair_shares(sizes: list[float]) -> list[float]:
         shares[index] = min(left / (len(sizes) - done), MOST_REPEATS * sizes[index] / sum(sizes))
         left -= shares[index]
     return shares
+
+
+def share_of_new(old: float, new: float) -> float:
+    """NEW_SHARE, unless that is over MOST_REPEATS times either side's share by size."""
+    most = MOST_REPEATS * new / (old + new)
+    least = 1 - MOST_REPEATS * old / (old + new)
+    return max(least, min(NEW_SHARE, most))
 
 
 def spread(samples: Samples) -> list[Sample]:

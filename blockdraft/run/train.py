@@ -25,7 +25,7 @@ from blockdraft.data.domains import Domain, all_samples
 from blockdraft.data.features import Features
 from blockdraft.data.limits import warn_if_cut
 from blockdraft.data.shards import Samples
-from blockdraft.data.shares import Shares
+from blockdraft.data.shares import NEW_SHARE, Shares
 from blockdraft.draft.network import Draft
 from blockdraft.errors import refuse_changes
 from blockdraft.formats.card import Card, Contexts, Source
@@ -116,9 +116,9 @@ class TrainStage:
         amount = Data.of(domains)
         epoch_steps = amount.epoch_steps(setup.recipe)
         if state.goal.count is None and job.budget.minutes is None:
-            # A later round passes over its new answers, and over as many old ones.
+            # A later round passes over its new answers, with the old ones that are mixed in.
             new = sum(len(part.samples) for part in parts if part.is_new)
-            passes = USUAL_EPOCHS * (min(1, 2 * new / len(samples)) if new else 1)
+            passes = USUAL_EPOCHS * (min(1, new / NEW_SHARE / len(samples)) if new else 1)
             state.goal = replace(state.goal, count=state.first_step + ceil(passes * epoch_steps))
         budget = job.budget.less(reserved_seconds)
         ranks.on_main(partial(Forecast(job).before_training, state, amount, budget))

@@ -21,7 +21,7 @@ from torch.nn.utils import clip_grad_norm_
 
 from blockdraft import ranks
 from blockdraft.budget import Budget, Pace
-from blockdraft.config import DEFAULT_LENGTH
+from blockdraft.config import DEFAULT_LENGTH, INIT_LEARNING_RATE_FACTOR
 from blockdraft.console import note, progress
 from blockdraft.data.batches import Anchored, Batch, collate, draw_step, fetch, micro_batches
 from blockdraft.data.domains import HeldOut, Mixture
@@ -243,6 +243,8 @@ class Trainer:
 
         norm = full_tensor(clip_grad_norm_(self.backend.weights.values(), CLIP_NORM))
         factor = learning_rate_factor(state.round_steps, state.round_goal)
+        if state.round > 1:  # as when adapting: larger steps make a trained draft forget
+            factor *= INIT_LEARNING_RATE_FACTOR
         learning_rate = self.recipe.learning_rate * factor
         is_finite = bool(norm.isfinite() & loss.isfinite())
         if is_finite:

@@ -115,7 +115,7 @@ def test_a_round_learns_the_new_traffic_and_keeps_the_old(cli, log, tmp_path):
     tiny.write_jsonl(log, new)  # the log was rotated
     shown = cli(*command)
 
-    assert f"{log} 50% (38 answers), {log} 50% (38 new answers)" in shown.err
+    assert f"{log} 67% (38 answers), {log} 33% (38 new answers)" in shown.err
     assert "made a better draft" in shown.err
     report = read(run / "report.json")
     earlier, newest = report["validation"].values()
@@ -126,7 +126,7 @@ def test_a_round_learns_the_new_traffic_and_keeps_the_old(cli, log, tmp_path):
         "old": 2,
     }
     rates = [json.loads(line)["learning_rate"] for line in (run / "metrics.jsonl").open()]
-    assert rates[:60] == rates[60:]
+    assert [rate / 2 for rate in rates[:60]] == rates[60:]
     assert Card.read(str(run / "draft")).round == 2
     assert tiny.tokenizer().decode(RunFolder(run).held_out_samples()[0].answer).startswith("zyx")
 
