@@ -318,12 +318,14 @@ def test_an_export_killed_at_any_write_never_loads_mixed_and_can_be_repeated(
         if export_until(last_write, folder / "out"):
             break
         assert visible(folder) != contents(folder)
-        if visible(folder) != contents(tmp_path / "old/export"):
+        if format == "gguf" and last_write == 1:  # only the copy of its card is yet to come
+            assert (folder / "out").read_bytes() == (tmp_path / "new/export/out").read_bytes()
+        elif visible(folder) != contents(tmp_path / "old/export"):
             with pytest.raises(InputError, match=r"did not finish|no config.json|not a folder"):
                 load_draft(str(folder / "out"))
         export_draft(str(tmp_path / "new/draft"), format, folder / "out")
         assert contents(folder) == contents(tmp_path / "new/export")
-    assert last_write == (1 if format == "gguf" else 6)
+    assert last_write == (2 if format == "gguf" else 6)
 
 
 def test_an_earlier_export_outlives_a_full_disk(cli, target_folder, tmp_path, monkeypatch):

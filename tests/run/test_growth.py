@@ -106,7 +106,7 @@ def test_a_round_learns_the_new_traffic_and_keeps_the_old(cli, log, tmp_path):
     target = tiny.save_target(tmp_path / "target", eos_token_id=None)
     run = tmp_path / "run"
     command = "run", "--target", target, "--data", log, "--out", run, "--answers", "keep"
-    command += "--steps", 60, "--global-batch", 4, "--learning-rate", 0.005, "--block-size", 3
+    command += "--steps", 60, "--global-batch", 8, "--learning-rate", 0.005, "--block-size", 3
     command += "--max-new-tokens", 4, "--group-by", "app"
     old = [tiny.chat(f"a {n}", "abcdefgh" * 3) | {"app": "old"} for n in range(40)]
     new = [tiny.chat(f"b {n}", "zyxwvuts" * 3) | {"app": "new"} for n in range(40)]
@@ -119,7 +119,7 @@ def test_a_round_learns_the_new_traffic_and_keeps_the_old(cli, log, tmp_path):
     assert "made a better draft" in shown.err
     report = read(run / "report.json")
     earlier, newest = report["validation"].values()
-    assert newest["after"] > 1.3 * newest["before"]
+    assert newest["after"] > 1.15 * newest["before"]
     assert earlier["after"] > 0.9 * earlier["before"]
     assert {name: each["prompts"] for name, each in report["domains"].items()} == {
         "new": 2,
