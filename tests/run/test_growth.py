@@ -119,7 +119,7 @@ def test_a_round_learns_the_new_traffic_and_keeps_the_old(cli, log, tmp_path):
     assert "made a better draft" in shown.err
     report = read(run / "report.json")
     earlier, newest = report["validation"].values()
-    assert newest["after"] > 1.15 * newest["before"]
+    assert newest["after"] > 1.3 * newest["before"]
     assert earlier["after"] > 0.9 * earlier["before"]
     assert {name: each["prompts"] for name, each in report["domains"].items()} == {
         "new": 2,
