@@ -7,17 +7,14 @@ answers become a log for `forecast`. The large log repeats them in sessions of u
 import argparse
 import json
 import random
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from blockdraft.config import CPU_DEFAULTS, DEFAULT_TARGET, ColumnSettings, Selection
-from blockdraft.eval.benchmarking import machine
+from blockdraft.eval.benchmarking import machine, run_blockdraft
 from blockdraft.eval.lookup import LONGEST_NGRAM
 from blockdraft.eval.prompts import Prompts
 from blockdraft.target.chat import Chat, Message
@@ -73,11 +70,9 @@ def with_history(records: list[dict[str, Any]], choose: random.Random) -> dict[s
 def forecast(target: str, log: Path) -> tuple[dict[str, Any], float]:
     """Its results, and the seconds of the whole process."""
     out = log.with_suffix(".json")
-    flags = ["--target", target, "--data", str(log), "--group-by", "app", "--json", str(out)]
-    command = [sys.executable, "-m", "blockdraft", "forecast", "--block-size", str(1 + GUESSES)]
-    begun = time.monotonic()
-    subprocess.run([*command, *flags], check=True, stdout=sys.stderr)
-    return json.loads(out.read_text()), time.monotonic() - begun
+    flags = "--target", target, "--data", log, "--group-by", "app", "--json", out
+    seconds = run_blockdraft("forecast", "--block-size", 1 + GUESSES, *flags)
+    return json.loads(out.read_text()), seconds
 
 
 def main() -> None:

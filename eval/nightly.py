@@ -8,15 +8,12 @@ of the library, and the files of --prompts.
 import argparse
 import json
 import shutil
-import subprocess
-import sys
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from blockdraft.config import DEFAULT_MINUTES, ColumnSettings
-from blockdraft.eval.benchmarking import machine
+from blockdraft.eval.benchmarking import machine, run_blockdraft
 from blockdraft.run.folder import RunFolder
 from blockdraft.sources.example import Conversation, Skips
 from blockdraft.sources.reading import STANDARD_LIBRARY, read_source
@@ -35,20 +32,12 @@ def append(path: Path, conversations: Iterable[Conversation], app: str) -> None:
             file.write(json.dumps(record) + "\n")
 
 
-def blockdraft(*arguments: object) -> float:
-    """Returns its minutes."""
-    begun = time.monotonic()
-    command = [sys.executable, "-m", "blockdraft", *map(str, arguments)]
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    return (time.monotonic() - begun) / 60
-
-
 def night(run: RunFolder, log: Path, flags: list[str]) -> dict[str, Any]:
-    minutes = blockdraft("run", "--data", log, "--group-by", "app", "--out", run.path, *flags)
+    seconds = run_blockdraft("run", "--data", log, "--group-by", "app", "--out", run.path, *flags)
     manifest = run.manifest()
     assert manifest is not None
     return {
-        "minutes": round(minutes, 2),
+        "minutes": round(seconds / 60, 2),
         "new_answers": manifest.round_prompts,
         "steps": run.recorded("train")["steps"],
         "verdict": json.loads(run.report.read_text())["verdict"],
@@ -56,7 +45,7 @@ def night(run: RunFolder, log: Path, flags: list[str]) -> dict[str, Any]:
 
 
 def compare(draft: Path, against: Path, out: Path, *flags: object) -> dict[str, Any]:
-    blockdraft("compare", "--draft", draft, "--against", against, "--json", out, *flags)
+    run_blockdraft("compare", "--draft", draft, "--against", against, "--json", out, *flags)
     return json.loads(out.read_text())
 
 

@@ -2,6 +2,8 @@
 
 import platform
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable
 from importlib.metadata import version
@@ -62,6 +64,14 @@ def seconds(work: Callable[[], object]) -> float:
     work()
     wait()
     return time.perf_counter() - begun
+
+
+def run_blockdraft(*arguments: object) -> float:
+    """Run a command in a process of its own, with its output on stderr. Returns its seconds."""
+    command = [sys.executable, "-m", "blockdraft", *map(str, arguments)]
+    begun = time.monotonic()
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    return time.monotonic() - begun
 
 
 def random_target(sizes: dict[str, int]) -> tuple[Target, int]:
