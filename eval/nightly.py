@@ -17,12 +17,13 @@ from blockdraft.eval.benchmarking import machine, run_blockdraft
 from blockdraft.run.folder import RunFolder
 from blockdraft.sources.example import Conversation, Skips
 from blockdraft.sources.reading import STANDARD_LIBRARY, read_source
+from blockdraft.sources.request_style import RequestStyle
 
 SET_ASIDE_EVERY = 8  # files of the library
 
 
 def read(source: str | Path) -> list[Conversation]:
-    return list(read_source(str(source), ColumnSettings(), False, Skips(quiet=True)))
+    return list(read_source(str(source), ColumnSettings(), RequestStyle(), Skips(quiet=True)))
 
 
 def append(path: Path, conversations: Iterable[Conversation], app: str) -> None:

@@ -17,6 +17,7 @@ from blockdraft.console import note, printable, working
 from blockdraft.data.encoding import encode_logged
 from blockdraft.sources.example import Conversation, Skips
 from blockdraft.sources.reading import read_source
+from blockdraft.sources.request_style import RequestStyle
 from blockdraft.target.chat import Chat, Refused, read_template
 from blockdraft.target.loading import load_tokenizer
 
@@ -32,7 +33,9 @@ def inspect(options: Options, started: float) -> None:
     limit = settings.limit or (None if settings.json else INSPECT_LIMIT)
 
     skips = Skips()
-    conversations = read_source(settings.source, options[ColumnSettings], is_raw, skips)
+    conversations = read_source(
+        settings.source, options[ColumnSettings], RequestStyle(is_raw), skips
+    )
     by_cut: Counter[bool] = Counter()
     for conversation in islice(conversations, limit):
         by_cut[conversation.cut] += 1

@@ -21,7 +21,7 @@ def encode_prompt(example: Example, chat: Chat, max_length: int) -> Sample:
     """The history is never shortened, since the target would then answer another request."""
     own = example.conversation
     with suppress(TooLong):
-        ids = chat.for_request(own.variables).prompt_ids(example.history, own.tools, max_length)
+        ids = own.chat_for(chat).prompt_ids(example.history, own.tools, max_length)
         if len(ids) + SHORTEST_ANSWER <= max_length:
             return Sample(torch.tensor(ids), len(ids))
     raise TooLong(f"its prompt leaves no room within --max-length {max_length}")
@@ -37,9 +37,7 @@ def encode_logged(
     own = example.conversation
     most = CHARACTERS_PER_TOKEN * max_length  # a longer answer is cut before it is tokenized
     logged = {k: v[:most] if isinstance(v, str) else v for k, v in example.answer.items()}
-    answer = chat.for_request(own.variables).answer_ids(
-        example.history, own.tools, logged, stop_ids
-    )
+    answer = own.chat_for(chat).answer_ids(example.history, own.tools, logged, stop_ids)
     if example.cut and answer and answer[-1] in stop_ids:
         answer.pop()
     if not answer:

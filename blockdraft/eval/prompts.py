@@ -18,6 +18,7 @@ from blockdraft.sources.example import Conversation, Example, Skips
 from blockdraft.sources.grouping import checked_labels, refuse_unlabelled
 from blockdraft.sources.logged_sampling import LoggedSampling
 from blockdraft.sources.reading import read_source
+from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.reservoir import Reservoir
 from blockdraft.sources.turns import Turns
 from blockdraft.target.chat import Chat, Refused
@@ -89,7 +90,7 @@ def read_prompt_files(
     for name, source in sources.items():
         skips = Skips()
         labels: set[str] = set()
-        conversations = logged.counting(read_source(source, columns, False, skips, field))
+        conversations = logged.counting(read_source(source, columns, RequestStyle(), skips, field))
         if field:
             conversations = checked_labels(conversations, field, labels)
         own: defaultdict[str, Drawn] = defaultdict(partial(Drawn, selection, seed))

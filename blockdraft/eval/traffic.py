@@ -23,6 +23,7 @@ from blockdraft.sources.example import Conversation, Example, Skips
 from blockdraft.sources.grouping import checked_labels
 from blockdraft.sources.logged_sampling import LoggedSampling
 from blockdraft.sources.reading import read_source
+from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.reservoir import Reservoir
 from blockdraft.sources.turns import is_from_log
 from blockdraft.target.chat import Chat, Refused, TooLong
@@ -129,7 +130,9 @@ def sample_source(
     """Shuffled records, and how many each stands for."""
     skips = Skips()
     reservoir = Reservoir[Conversation](size)
-    conversations = read_source(source, columns, is_raw, skips, group_by, reservoir.wants_next)
+    conversations = read_source(
+        source, columns, RequestStyle(is_raw), skips, group_by, reservoir.wants_next
+    )
     if group_by:
         conversations = checked_labels(conversations, group_by, labels)
     usable = 0

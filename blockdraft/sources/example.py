@@ -6,7 +6,7 @@ from typing import Any
 
 from blockdraft.console import note
 from blockdraft.files import digest
-from blockdraft.target.chat import Message
+from blockdraft.target.chat import Chat, Message
 
 NAMED_PER_REASON = 5
 MOST_REASONS = 20
@@ -30,6 +30,14 @@ class Conversation:
     label: str | None = None  # its value of --group-by
     sampling: dict[str, float | str] | None = None  # and limits, as its request set them
     source: str | None = None  # its entry of --data, where several share one domain
+    is_completion: bool = False  # its one user message is raw text, which no template wraps
+    suffix: str | None = None  # of a completion: the text after the gap that the answer fills
+
+    def chat_for(self, chat: Chat) -> Chat:
+        """What turns this request into tokens, on a server that has `chat`."""
+        if self.is_completion:
+            return chat.for_completion(self.suffix)
+        return chat.for_request(self.variables)
 
     @property
     def domain(self) -> str:
@@ -72,6 +80,8 @@ class Example:
         parts: list[Any] = [self.history, self.conversation.tools, answer]
         if self.conversation.variables:
             parts.append(self.conversation.variables)
+        if self.conversation.suffix:
+            parts.append(self.conversation.suffix)
         return digest(*parts)
 
 

@@ -30,7 +30,8 @@ from blockdraft.sources.example import Conversation, Skips
 from blockdraft.sources.folders import folder_contents
 from blockdraft.sources.messages import Fields, fields_of, has_any
 from blockdraft.sources.records import DATA_SUFFIXES, Record, file_records, hub_records, suffix
-from blockdraft.sources.repository import code_conversations
+from blockdraft.sources.repository import repository_conversations
+from blockdraft.sources.request_style import RequestStyle
 from blockdraft.target.chat import Refused
 
 STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -156,7 +157,7 @@ def no_prompt_column(source: str | Path, first_record: Fields) -> InputError:
 @dataclass(frozen=True)
 class Reader:
     columns: ColumnSettings
-    raw: bool
+    style: RequestStyle
     skips: Skips
     group_by: str | None
     wants_next: Callable[[], bool]
@@ -168,7 +169,7 @@ class Reader:
         if path.is_dir():
             return self.folder(path)
         if is_code(path):
-            return self.code_files([path])
+            return self.code_files(path.parent, [path])
         return self.data_files([path])
 
     def folder(self, folder: Path) -> Iterator[Conversation]:
@@ -176,14 +177,13 @@ class Reader:
         left_out = STANDARD_LIBRARY_EXTRAS if is_standard_library else frozenset()
         contents = folder_contents(folder, self.skips, left_out)
         if contents.is_code:
-            return self.code_files(contents.paths)
+            return self.code_files(folder, contents.paths)
         return self.data_files(contents.paths)
 
-    def code_files(self, paths: list[Path]) -> Iterator[Conversation]:
-        for path in paths:
-            for conversation in code_conversations(path, self.raw, self.skips):
-                if self.wants_next():
-                    yield conversation
+    def code_files(self, folder: Path, paths: list[Path]) -> Iterator[Conversation]:
+        for conversation in repository_conversations(folder, paths, self.style, self.skips):
+            if self.wants_next():
+                yield conversation
 
     def data_files(self, paths: list[Path]) -> Iterator[Conversation]:
         output_paths = self.batch_output_files(paths)
@@ -256,18 +256,18 @@ def empty_source(source: str, skipped: Counter[str]) -> InputError:
 def read_source(
     source: str,
     columns: ColumnSettings,
-    raw: bool,
+    style: RequestStyle,
     skips: Skips,
     group_by: str | None = None,
     wants_next: Callable[[], bool] = lambda: True,
 ) -> Iterator[Conversation]:
     """Streams a source's conversations, and raises if it has none.
 
-    `raw` is for a target without a chat template. `group_by` names the field that labels them.
+    `style` applies to source code. `group_by` names the field that labels the conversations.
     `wants_next` is asked before each record, and may spare the work of understanding it.
     """
     skipped_before = skips.counts.copy()  # several sources may share one count
-    conversations = Reader(columns, raw, skips, group_by, wants_next).source(source)
+    conversations = Reader(columns, style, skips, group_by, wants_next).source(source)
     first = next(conversations, None)
     if first is None:
         raise empty_source(source, skips.counts - skipped_before)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from blockdraft.files import digest
 from blockdraft.sources.code_files import UNKNOWN_LANGUAGE, language_of, read_code
 from blockdraft.sources.example import Conversation, Skips
+from blockdraft.sources.request_style import RequestStyle
 from blockdraft.target.chat import Refused
 
 # In characters. A long prompt costs as much compute as an answer, and only answers train.
@@ -157,3 +158,10 @@ def code_conversations(path: Path, raw: bool, skips: Skips) -> Iterator[Conversa
     for request in requests:
         messages = [{"role": "user", "content": request.prompt}]
         yield Conversation(messages, f"{path} line {request.line}", group)
+
+
+def repository_conversations(
+    folder: Path, paths: list[Path], style: RequestStyle, skips: Skips
+) -> Iterator[Conversation]:
+    for path in paths:
+        yield from code_conversations(path, style.raw, skips)

@@ -70,6 +70,7 @@ class Chat:
     tokenizer: Any
     template: str | None = None  # None is the tokenizer's own
     variables: dict[str, Any] | None = None
+    suffix: str | None = None  # raw prompts ask to fill the gap before this text
 
     @property
     def is_raw(self) -> bool:
@@ -80,6 +81,10 @@ class Chat:
         if not variables:
             return self
         return replace(self, variables=(self.variables or {}) | variables)
+
+    def for_completion(self, suffix: str | None) -> "Chat":
+        """The completions API takes raw text."""
+        return replace(self, template=RAW, suffix=suffix)
 
     def prompt_ids(
         self, messages: list[Message], tools: list[Any] | None = None, limit: float = math.inf

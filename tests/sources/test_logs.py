@@ -12,6 +12,7 @@ from blockdraft.data.encoding import encode_logged
 from blockdraft.sources.conversations import conversation_of
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
+from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.split import Split
 from blockdraft.target.chat import Chat, Refused
 from tests import tiny
@@ -98,7 +99,7 @@ def test_parquet_adds_no_keys_to_one_requests_tools_from_anothers(tmp_path):
     other = [{"type": "function", "function": {"name": "cd", "description": "Go"}}]
     records = [REQUEST, REQUEST | {"tools": other}]
     pq.write_table(pa.Table.from_pylist(records), path := tmp_path / "a.parquet")
-    assert [c.tools for c in read_source(str(path), ColumnSettings(), False, Skips())] == [
+    assert [c.tools for c in read_source(str(path), ColumnSettings(), RequestStyle(), Skips())] == [
         TOOLS,
         other,
     ]
@@ -137,7 +138,7 @@ def test_a_batchs_two_files_are_joined_by_their_ids(tmp_path):
     tiny.write_jsonl(tmp_path / "input.jsonl", requests)
     tiny.write_jsonl(tmp_path / "a-output.jsonl", answers)
     tiny.write_jsonl(tmp_path / "errors.jsonl", [{"custom_id": "b", "error": {"code": "expired"}}])
-    found = read_source(str(tmp_path), ColumnSettings(), False, skips := Skips())
+    found = read_source(str(tmp_path), ColumnSettings(), RequestStyle(), skips := Skips())
     assert [each.messages for each in found] == [tiny.chat(f"Ask {n}", n)["messages"] for n in "ac"]
     assert skips.summary("2") == "Read 2 records: 2; skipped 1 as the request failed."
 

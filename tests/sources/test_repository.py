@@ -8,6 +8,7 @@ from blockdraft.config import ColumnSettings
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
 from blockdraft.sources.repository import task_of
+from blockdraft.sources.request_style import RequestStyle
 
 MODULE = "".join(
     f'def scale_{n}(x):\n    """Returns x times {n}, café style."""\n'
@@ -17,7 +18,7 @@ MODULE = "".join(
 
 
 def requests(folder, raw=False):
-    found = read_source(str(folder), ColumnSettings(), raw, Skips())
+    found = read_source(str(folder), ColumnSettings(), RequestStyle(raw), Skips())
     return [conversation.messages[0]["content"] for conversation in found]
 
 
@@ -76,7 +77,7 @@ def write(folder, files):
 
 
 def files_read(folder):
-    found = read_source(str(folder), ColumnSettings(), False, skips := Skips())
+    found = read_source(str(folder), ColumnSettings(), RequestStyle(), skips := Skips())
     return {Path(each.where.rpartition(" line ")[0]) for each in found}, skips.counts
 
 

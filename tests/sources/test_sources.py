@@ -18,6 +18,7 @@ from blockdraft.sources import text_files
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
 from blockdraft.sources.records import hub_records
+from blockdraft.sources.request_style import RequestStyle
 from tests import tiny
 
 PAIRS = [('Why does f("é"; 1) fail?', "Use a comma."), ("排序\n[3, 1]", "007")]
@@ -26,7 +27,7 @@ CHATS = [tiny.chat(*pair) for pair in PAIRS]
 
 
 def read(path, **columns):
-    found = read_source(str(path), ColumnSettings(**columns), False, Skips())
+    found = read_source(str(path), ColumnSettings(**columns), RequestStyle(), Skips())
     return [{"messages": conversation.messages} for conversation in found]
 
 
