@@ -12,6 +12,7 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from blockdraft.errors import InputError, first_line
+from blockdraft.target.infilling import infill_format
 
 Message = dict[str, Any]
 
@@ -76,6 +77,11 @@ class Chat:
     def is_raw(self) -> bool:
         return self.template == RAW or not (self.template or self.tokenizer.chat_template)
 
+    @property
+    def can_infill(self) -> bool:
+        """Whether the tokenizer has tokens for fill-in-the-middle."""
+        return infill_format(self.tokenizer) is not None
+
     def for_request(self, variables: dict[str, Any] | None) -> "Chat":
         """A request's own variables override ours, as they do a server's."""
         if not variables:
@@ -91,7 +97,7 @@ class Chat:
     ) -> list[int]:
         """The ids that a server would see before it answers. Text far over `limit` is refused."""
         if self.is_raw:
-            text = "\n\n".join(m["content"] for m in messages)
+            text = self._raw_prompt(messages)
         else:
             text = self._render(messages, tools, generate=True)
         if len(text) > CHARACTERS_PER_TOKEN * limit:
@@ -144,6 +150,16 @@ class Chat:
         # JSON can hold half of a surrogate pair, which a tokenizer cannot.
         text = text.encode(errors="replace").decode()
         return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+
+    def _raw_prompt(self, messages: list[Message]) -> str:
+        text = "\n\n".join(message["content"] for message in messages)
+        if self.suffix is None:
+            return text
+        if infill := infill_format(self.tokenizer):
+            return infill.prompt(text, self.suffix)
+        if self.suffix:
+            raise Refused("it has a suffix, and the target has no tokens for fill-in-the-middle")
+        return text
 
     def _render(
         self, messages: list[Message], tools: list[Any] | None, generate: bool = False
