@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
 from typing import Any, Literal, TypeVar, cast, get_args
 
 from blockdraft.errors import InputError
@@ -18,6 +19,8 @@ CHECK_LIMIT = 8  # prompts of each domain
 CHECK_TEMPERATURE = 0.8  # where the user's own sampling is greedy
 INIT_LEARNING_RATE_FACTOR = 0.5  # under --init and in later rounds, against a new draft
 
+LARGEST_FLOAT = 1e30  # so that minutes as seconds, or GB as bytes, are finite even in fp32
+
 REQUIRED = "required"  # in the help, in place of a default
 
 Precision = Literal["auto", "fp32", "bf16", "fp8", "mxfp8", "nvfp4", "fp8-nvfp4"]
@@ -28,6 +31,7 @@ ExportFormat = Literal["vllm", "sglang", "speculators", "gguf", "fp8", "nvfp4"]
 EngineName = Literal["vllm", "sglang", "llama.cpp"]
 Architecture = Literal["dflash", "dflash2"]
 CheckpointLayout = Literal["auto", "single", "sharded"]
+CodeRequests = Literal["auto", "assistant", "short"]
 Verify = Literal["coupled", "rejection", "tokenwise"]
 
 
@@ -104,8 +108,9 @@ def setting(default: Any, text: str, *, unset: str = "", **bounds: float) -> Any
     return field(default=default, metadata={"help": text, "unset": unset, **bounds})
 
 
-def check_bounds(name: str, value: float, bounds: Mapping[str, Any]) -> None:
-    if isinstance(value, float) and not math.isfinite(value):
+def check_bounds(name: str, value: Any, bounds: Mapping[str, Any]) -> None:
+    is_float = not isinstance(value, Integral)
+    if is_float and not math.isfinite(value):
         rule = "a finite number"
     elif "least" in bounds and value < bounds["least"]:
         rule = f"at least {bounds['least']}"
@@ -113,6 +118,8 @@ def check_bounds(name: str, value: float, bounds: Mapping[str, Any]) -> None:
         rule = f"above {bounds['above']}"
     elif "most" in bounds and value > bounds["most"]:
         rule = f"at most {bounds['most']}"
+    elif is_float and float(value) > LARGEST_FLOAT:
+        rule = f"at most {LARGEST_FLOAT}"
     else:
         return
     raise InputError(f"{flag(name)} must be {rule}, not {value}.")
@@ -127,7 +134,7 @@ class Settings:
             value = getattr(self, item.name)
             values = value if isinstance(value, list) else [value]
             for each in values:
-                if isinstance(each, int | float):
+                if isinstance(each, Real):  # numpy's scalars too
                     check_bounds(item.name, each, item.metadata)
 
 
@@ -239,6 +246,36 @@ class ColumnSettings(Settings):
     )
     answer_column: str | None = setting(
         None, "the column or field that holds the answers", unset="detected"
+    )
+
+
+@dataclass(frozen=True)
+class CodeSettings(Settings):
+    code_requests: CodeRequests | None = setting(
+        None,
+        "assistant makes instructions and edits from functions and git history; short makes "
+        "tasks from Python's docstrings, and excerpts to continue; auto is short for Python's "
+        "standard library and assistant for any other code",
+        unset="auto, or what the run folder began with",
+    )
+    system_prompt: str | None = setting(
+        None, "the system message of each request made from code", unset="none"
+    )
+    request_templates: str | None = setting(
+        None,
+        "a YAML list of requests as your clients word them, with placeholders such as {path} "
+        "and {code}",
+        unset="the built-in ones",
+    )
+    infill_share: float = setting(
+        0.2,
+        "the share of functions that give a fill-in-the-middle request, if the target's "
+        "tokenizer has the tokens for it",
+        least=0,
+        most=1,
+    )
+    max_code_chars: int = setting(
+        800, "the most characters of code that a request quotes", least=100, most=2**20
     )
 
 

@@ -36,6 +36,7 @@ TITLES: dict[type[Settings], str] = {
     config.PrepareSettings: "Training answers",
     config.PromptSettings: "Chat template and lengths",
     config.ColumnSettings: "Data columns",
+    config.CodeSettings: "Requests made from source code",
     config.Sampling: "Sampling",
     config.Speculation: "Speculative decoding",
     config.DraftSettings: "Draft architecture",
@@ -62,6 +63,8 @@ PLACEHOLDERS = {
     "html": "FILE",
     "chat_template": "FILE",
     "template_kwargs": "JSON",
+    "request_templates": "FILE",
+    "system_prompt": "TEXT",
     "server": "URL",
     "stop": "TEXT",
 }
@@ -81,7 +84,8 @@ class Command:
 MODEL = (config.TargetSettings, config.PromptSettings)
 FOLDER = (config.RunSettings, config.DeviceSettings, config.DraftSettings, config.FeatureSettings)
 TRAIN = (config.TrainSettings, config.QuantSettings, config.TrackSettings)
-PREPARE = (*MODEL, config.ColumnSettings, config.Sampling, config.PrepareSettings, *FOLDER)
+SOURCES = (config.ColumnSettings, config.CodeSettings)
+PREPARE = (*MODEL, *SOURCES, config.Sampling, config.PrepareSettings, *FOLDER)
 DECODE = (*MODEL, config.ColumnSettings, config.Sampling, config.Speculation)
 
 PREPARE_DEFAULTS = {
@@ -125,7 +129,7 @@ COMMANDS = {
             config.ForecastSettings,
             config.GroupSettings,
             *MODEL,
-            config.ColumnSettings,
+            *SOURCES,
             config.DraftSettings,
         ),
         defaults={
@@ -142,7 +146,7 @@ COMMANDS = {
         summary="show what is read from a source, and which tokens would train",
         details="It loads no weights, so it is a quick test of your data before a run.",
         example="blockdraft inspect logs.jsonl --target Qwen/Qwen3-4B",
-        groups=(config.InspectSettings, *MODEL, config.ColumnSettings),
+        groups=(config.InspectSettings, *MODEL, *SOURCES),
         defaults={
             "target": "none, so no chat template is applied",
             "chat_template": "the target's",

@@ -14,6 +14,7 @@ from blockdraft.budget import Goal
 from blockdraft.config import (
     DEFAULT_LENGTH,
     DEFAULT_TARGET,
+    CodeSettings,
     DraftSettings,
     FeatureSettings,
     GroupSettings,
@@ -34,6 +35,7 @@ from blockdraft.errors import InputError, refuse_changes
 from blockdraft.files import digest
 from blockdraft.run.folder import RunFolder
 from blockdraft.run.inputs import InitialDraft, Stored, TargetFacts
+from blockdraft.sources.request_style import RequestStyle
 from blockdraft.target.chat import Chat
 from blockdraft.train.checkpoint import Checkpoint
 from blockdraft.train.state import Recipe, Setup
@@ -50,6 +52,7 @@ class Flags:
     entries: list[str]  # of --data, or the default ones
     minutes: float | None
     chat_template: str | None = None  # the text that the flag names
+    request_templates: tuple[str, ...] = ()  # those in the file that the flag names
 
     @property
     def prepares(self) -> bool:
@@ -75,6 +78,7 @@ class PreparePlan:
     share: float  # of the time, the prompts and the disk that all sources have
     stored: Manifest | None
     chat: Chat
+    style: RequestStyle
     max_length: int
     max_new_tokens: int
     settings: dict[str, Any]  # of the manifest, which may not change when the work continues
@@ -254,6 +258,12 @@ def resolve_preparing(
     max_length = limits.max_length or before.get("max_length", DEFAULT_LENGTH)
     max_length = min(max_length, target.shape.context_limit)
     max_new_tokens = limits.max_new_tokens or before.get("max_new_tokens", defaults.max_new_tokens)
+    code = flags.options[CodeSettings]
+    if manifest:
+        # Data without these settings was made from short requests.
+        before = RequestStyle(code_requests="short").settings() | before
+        code = replace(code, code_requests=code.code_requests or before["code_requests"])
+    style = RequestStyle.of(code, flags.request_templates, chat)
     settings = {
         "seed": sampling.seed or 0,
         "answers": asked.answers,
@@ -266,6 +276,7 @@ def resolve_preparing(
         "top_k": sampling.top_k,
         "min_p": sampling.min_p,
         "repetition_penalty": sampling.repetition_penalty,
+        **style.settings(),
     }
     if manifest:
         refuse_changes(NEUTRAL_SAMPLING | before, settings, folder.data, TRAIN_ADVICE)
@@ -280,6 +291,7 @@ def resolve_preparing(
         share=share,
         stored=manifest,
         chat=chat,
+        style=style,
         max_length=max_length,
         max_new_tokens=max_new_tokens,
         settings=settings,

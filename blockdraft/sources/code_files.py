@@ -10,8 +10,8 @@ from blockdraft.sources.text_files import open_text
 from blockdraft.target.chat import Refused
 
 UNKNOWN_LANGUAGE = "source"
-# This table decides which files give prompts, and its names stand in them. Prepared data is only
-# continued with the same prompts, so a change here needs a new `readers` version in the manifest.
+# This table decides which files give prompts, and its names stand in them. A run folder takes a
+# prompt that has changed for a new one, and answers it again.
 # That rules out a library's table, which changes with the installed version.
 SUFFIXES = {
     "Ada": ".adb .ads",
@@ -94,6 +94,7 @@ ASSIGNED_SECRET = (
     r"""(?=[^"'\s]{0,128}\d)(?=[^"'\s]{0,128}[a-z])[^"'\s{}<>()\[$]{10,256}(["'\s]|$)"""
 )
 SECRET = re.compile("|".join([PRIVATE_KEY, ACCESS_TOKEN, PASSWORD_IN_URL, ASSIGNED_SECRET]))
+HOLDS_SECRET = "it seems to hold a secret"
 NOT_TEXT = "it is not readable text"
 
 
@@ -103,6 +104,11 @@ def is_code(path: Path) -> bool:
 
 def language_of(path: Path) -> str:
     return LANGUAGES.get(path.suffix.lower(), UNKNOWN_LANGUAGE)
+
+
+def fence_tag(language: str) -> str:
+    """What follows the backticks that open a Markdown code block."""
+    return "" if language == UNKNOWN_LANGUAGE else language.lower()
 
 
 def may_be_code(path: Path) -> bool:
@@ -134,7 +140,7 @@ def read_code(path: Path) -> str:
         raise Refused(NOT_TEXT)
     name = path.name.lower()
     if SECRET_NAME.match(name) or SECRET.search(code):
-        raise Refused("it seems to hold a secret")
+        raise Refused(HOLDS_SECRET)
     if GENERATED_NAME.search(name) or GENERATED_MARK.search(code[:HEADER_CHARACTERS]):
         raise Refused("it is generated code")
     return code

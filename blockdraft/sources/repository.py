@@ -1,167 +1,127 @@
-"""Turn source files into the coding requests that their owners would make."""
+"""Turn source files and their history into the requests that their owners would make."""
 
-import ast
 import random
 import re
-import textwrap
-import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from blockdraft.files import digest
-from blockdraft.sources.code_files import UNKNOWN_LANGUAGE, language_of, read_code
+from blockdraft.sources.code.commits import changes_in
+from blockdraft.sources.code.pieces import Piece, Values, change_values, file_pieces
+from blockdraft.sources.code.short import short_requests
+from blockdraft.sources.code.templates import draw_request
+from blockdraft.sources.code_files import (
+    HOLDS_SECRET,
+    PRIVATE_KEY,
+    SECRET,
+    fence_tag,
+    language_of,
+    read_code,
+)
 from blockdraft.sources.example import Conversation, Skips
 from blockdraft.sources.request_style import RequestStyle
 from blockdraft.target.chat import Refused
 
-# In characters. A long prompt costs as much compute as an answer, and only answers train.
-MAX_EXCERPT_LENGTH = 400
-MAX_TASK_LENGTH = 200
-MAX_EXCERPTS = 8
-
-INSTRUCTIONS = (
-    "Write a Python function to {task}.",
-    "Write a function that will {task}.",
-    "How do I {task} in Python?",
-    "I need Python code to {task}. Include a short example.",
-    "Implement a function called `{name}` to {task}.",
-    "Write `{signature}` in Python. It should {task}.",
-)
-CODE_REQUESTS = (
-    "Complete this function:\n```python\n{stub}\n```",
-    "Implement the following so that it does what its docstring says.\n\n```python\n{stub}\n```",
-    "{stub}\n\nFill in the body.",
-    "Finish the code:\n```python\n{start}\n```",
-    "Write unit tests for this function:\n```python\n{code}\n```",
-    "Add type hints and comments:\n```python\n{code}\n```",
-    "Explain what this code does:\n```python\n{code}\n```",
-)
-# A function gives one request, drawn from those whose fields it can fill. Instructions are drawn
-# most often: with short prompts and long answers, they yield 1.5 times the tokens for the compute.
-REQUESTS = 4 * INSTRUCTIONS + CODE_REQUESTS
-RAW_REQUESTS = ("{stub}\n", "{start}\n")
-
-NOT_VERBS = ("a", "an", "the", "this", "if", "same", "see")
-SENTENCE_END = re.compile(r"\.\s|\.$")
-THIRD_PERSON_ENDING = re.compile(r"(?<=ch|sh|ss)es$|(?<![isu])s$")
-TOP_LEVEL_BREAK = re.compile(r"\n\s*\n(?=\S)")  # blank lines before an unindented one
-PLACEHOLDER = re.compile(r"{(\w+)}")
-
-Function = ast.FunctionDef | ast.AsyncFunctionDef
+LONGEST_GAP = 4  # lines
 
 
-class CodeRequest(NamedTuple):
-    line: int
-    prompt: str
+def chat_request(prompt: str, where: str, group: str, style: RequestStyle) -> Conversation:
+    messages = [{"role": "user", "content": prompt}]
+    if style.system_prompt:
+        messages.insert(0, {"role": "system", "content": style.system_prompt})
+    return Conversation(messages, where, group)
 
 
-def functions(node: ast.Module | ast.ClassDef) -> Iterator[Function]:
-    for child in node.body:
-        if isinstance(child, Function):
-            yield child
-        elif isinstance(child, ast.ClassDef):
-            yield from functions(child)
+def around_gap(lines: list[str], body: range, most: int, lots: random.Random) -> tuple[str, str]:
+    """The code before a cursor in the body, and after the few lines that are left to type."""
+    row = lots.choice(body)
+    end = min(body.stop, row + lots.randint(1, LONGEST_GAP))
+    cursor = lots.choice([0, lots.randint(0, len(lines[row]))])
+    # No more lines than characters can fit.
+    prefix = "\n".join([*lines[max(0, row - most) : row], lines[row][:cursor]])
+    suffix = "\n".join(["", *lines[end : end + most]])
+    if len(prefix) > most:
+        prefix = prefix[-most:].split("\n", 1)[-1]
+    if len(suffix) > most // 2:
+        suffix = suffix[: most // 2].rpartition("\n")[0]
+    return prefix, suffix
 
 
-def infinitive(verb: str) -> str:
-    if verb.endswith("ies"):
-        return verb.removesuffix("ies") + "y"
-    return THIRD_PERSON_ENDING.sub("", verb)
+@dataclass(frozen=True)
+class SourceFile:
+    """Lots are seeded by content, so that code which has not changed gives the same request."""
+
+    path: Path
+    name: str  # as requests call it
+    group: str  # a file and its commits stay on one side of the validation split
+    style: RequestStyle
+
+    def request(self, values: Values, where: str, lots: random.Random) -> Iterator[Conversation]:
+        language = language_of(self.path)
+        own = {"path": self.name, "language": language, "tag": fence_tag(language)}
+        if prompt := draw_request(self.style.kinds, values | own, lots):
+            yield chat_request(prompt, where, self.group, self.style)
+
+    def about_piece(self, piece: Piece, lines: list[str]) -> Iterator[Conversation]:
+        lots = random.Random(digest(piece.values))
+        where = f"{self.path} line {piece.start + 1}"
+        if lots.random() < self.style.infill_share and piece.body:
+            prefix, suffix = around_gap(lines, piece.body, self.style.max_code_chars, lots)
+            if prefix.strip():
+                messages = [{"role": "user", "content": prefix}]
+                yield Conversation(messages, where, self.group, is_completion=True, suffix=suffix)
+                return
+        yield from self.request(piece.values, where, lots)
 
 
-def task_of(docstring: str) -> str | None:
-    """A docstring's first sentence, as what follows "to": "Returns x." gives "return x"."""
-    paragraph = docstring.split("\n\n")[0]
-    sentence = SENTENCE_END.split(" ".join(paragraph.split()))[0]
-    verb, _, rest = sentence.partition(" ")
-    if not verb.isalpha() or verb.lower() in NOT_VERBS:
-        return None
-    if rest.count(" ") < 2 or len(sentence) > MAX_TASK_LENGTH:
-        return None
-    return f"{infinitive(verb.lower())} {rest}"
-
-
-def template_fields(node: Function, lines: list[str]) -> dict[str, str]:
-    """The placeholders of the request templates that this function can fill."""
-
-    def source_up_to(last_line: int | None) -> str:
-        return textwrap.dedent("\n".join(lines[node.lineno - 1 : last_line]))
-
-    docstring = ast.get_docstring(node)
-    name_as_words = node.name.strip("_").replace("_", " ")
-    fields = {
-        "name": node.name,
-        "signature": f"{node.name}({ast.unparse(node.args)})",
-        "task": task_of(docstring or "") or task_of(name_as_words) or "",
-    }
-    if docstring:
-        fields["stub"] = source_up_to(node.body[0].end_lineno)
-    is_public = not node.name.startswith("_")
-    if len(node.body) > 2 and (docstring or is_public):
-        fields["code"] = source_up_to(node.end_lineno)
-        fields["start"] = source_up_to(node.body[1].end_lineno)
-    return {key: text for key, text in fields.items() if 0 < len(text) <= MAX_EXCERPT_LENGTH}
-
-
-def function_requests(code: str, raw: bool) -> Iterator[CodeRequest]:
-    with warnings.catch_warnings(action="ignore"):
+def readable_code(paths: list[Path], skips: Skips) -> Iterator[tuple[Path, str]]:
+    for path in paths:
         try:
-            tree = ast.parse(code)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return  # written for another version of Python; the file still gives excerpts
-    lines = code.split("\n")
-    templates = RAW_REQUESTS if raw else REQUESTS
-    for node in functions(tree):
-        try:
-            fields = template_fields(node, lines)
-        except (RecursionError, ValueError):  # a default value that cannot be written out again
-            continue
-        usable = [each for each in templates if set(PLACEHOLDER.findall(each)) <= set(fields)]
-        if usable:
-            # Seeded by content, so that copies of a function give duplicates, which are removed.
-            template = random.Random(digest(fields)).choice(usable)
-            yield CodeRequest(node.lineno, template.format(**fields))
-
-
-def excerpt_requests(code: str, language: str, raw: bool, count: int) -> Iterator[CodeRequest]:
-    """Ask to continue the file's prefix, and pieces further on that start after a blank line."""
-    starts = [0, *(match.end() for match in TOP_LEVEL_BREAK.finditer(code))]
-    stride = max(1, len(starts) // count)
-    fence_tag = "" if language == UNKNOWN_LANGUAGE else language.lower()
-    for start in starts[::stride][:count]:
-        window = code[start : start + MAX_EXCERPT_LENGTH]
-        whole_lines, _, _ = window.rpartition("\n")
-        excerpt = whole_lines or window
-        if not excerpt.strip():
-            continue
-        if raw:
-            prompt = f"{excerpt}\n"
+            code = read_code(path)
+        except Refused as error:
+            skips.add(str(path), str(error))
         else:
-            prompt = f"Continue this {language} file:\n```{fence_tag}\n{excerpt}\n```"
-        yield CodeRequest(code.count("\n", 0, start) + 1, prompt)
-
-
-def code_conversations(path: Path, raw: bool, skips: Skips) -> Iterator[Conversation]:
-    """With `raw`, for a target without a chat template, every request is code to continue."""
-    try:
-        code = read_code(path)
-    except Refused as error:
-        skips.add(str(path), str(error))
-        return
-    skips.records += 1
-    language = language_of(path)
-    requests = list(function_requests(code, raw)) if language == "Python" else []
-    excerpt_count = 1 if requests else MAX_EXCERPTS
-    requests += excerpt_requests(code, language, raw, excerpt_count)
-    group = digest(code)  # a file stays on one side of the validation split
-    for request in requests:
-        messages = [{"role": "user", "content": request.prompt}]
-        yield Conversation(messages, f"{path} line {request.line}", group)
+            skips.records += 1
+            yield path, code
 
 
 def repository_conversations(
     folder: Path, paths: list[Path], style: RequestStyle, skips: Skips
 ) -> Iterator[Conversation]:
-    for path in paths:
-        yield from code_conversations(path, style.raw, skips)
+    if not style.is_short(folder):
+        yield from assistant_requests(folder, paths, style, skips)
+        return
+    for path, code in readable_code(paths, skips):
+        group = digest(code)
+        for line, prompt in short_requests(code, language_of(path), style.raw):
+            yield chat_request(prompt, f"{path} line {line}", group, style)
+
+
+def assistant_requests(
+    folder: Path, paths: list[Path], style: RequestStyle, skips: Skips
+) -> Iterator[Conversation]:
+    """One for each function or excerpt, and then one for each file of each small commit."""
+    files: dict[Path, SourceFile] = {}
+    groups = set()
+    for path, code in readable_code(paths, skips):
+        file = SourceFile(path, path.relative_to(folder).as_posix(), digest(code), style)
+        if file.group in groups:  # a copy
+            continue
+        groups.add(file.group)
+        files[path] = file
+        lines = code.split("\n")
+        for piece in file_pieces(code, path, style.max_code_chars):
+            yield from file.about_piece(piece, lines)
+
+    if not files or not style.uses_commits:
+        return
+    for change in changes_in(folder, files):
+        values = change_values(change, style.max_code_chars)
+        where = f"{change.path} commit {change.commit}"
+        # A secret that was taken out of a file is still in its history. Only a key's first line
+        # tells what it is, and that may stand outside the quoted ones.
+        if re.search(PRIVATE_KEY, change.before) or any(map(SECRET.search, values.values())):
+            skips.add(where, HOLDS_SECRET)
+        else:
+            yield from files[change.path].request(values, where, random.Random(digest(values)))

@@ -1,13 +1,17 @@
 import json
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from blockdraft.config import ColumnSettings
+from blockdraft.sources.code.short import TOP_LEVEL_BREAK
+from blockdraft.sources.code.tasks import task_of
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.repository import task_of
 from blockdraft.sources.request_style import RequestStyle
 
 MODULE = "".join(
@@ -18,7 +22,7 @@ MODULE = "".join(
 
 
 def requests(folder, raw=False):
-    found = read_source(str(folder), ColumnSettings(), RequestStyle(raw), Skips())
+    found = read_source(str(folder), ColumnSettings(), RequestStyle(raw, "short"), Skips())
     return [conversation.messages[0]["content"] for conversation in found]
 
 
@@ -55,6 +59,16 @@ def test_only_the_owners_readable_code_is_used(tmp_path, capsys):
     assert "print 'Python 2'" in old
     assert "Continue this Rust file" in rust
     assert "binary.c: it is not readable text" in capsys.readouterr().err
+
+
+@given(st.text(" \n\ta", max_size=30))
+def test_an_excerpt_starts_after_blank_lines_at_an_unindented_one(code):
+    starts = [match.end() for match in TOP_LEVEL_BREAK.finditer(code) if match[1]]
+    assert starts == [match.end() for match in re.finditer(r"\n\s*\n(?=\S)", code)]
+
+
+def test_trailing_blank_lines_are_searched_once():
+    assert len(TOP_LEVEL_BREAK.findall("a" + "\n" * 20_000)) == 1
 
 
 @pytest.mark.parametrize(
