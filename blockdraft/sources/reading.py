@@ -1,46 +1,51 @@
 """Whatever --data names, read into conversations.
 
 A source is a file, a folder or a hub dataset. Source code becomes requests in `repository`. Data
-becomes raw records in `records`, which are joined or unwrapped here where an export needs it, and
-each record becomes a conversation in `conversations`.
+becomes raw records in `data_files`, which are joined or unwrapped here where an export needs it,
+and each record becomes a conversation in `conversations`.
 """
 
 import re
 import sysconfig
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from blockdraft.config import ColumnSettings
 from blockdraft.errors import InputError
+from blockdraft.sources.batches import BatchOutputs, is_batch_output
 from blockdraft.sources.code_files import LANGUAGES, is_code
+from blockdraft.sources.columns import MAX_UNKNOWN_RECORDS, NO_PROMPT, AnswerColumn, Promptless
 from blockdraft.sources.conversations import (
     ANSWER_COLUMNS,
-    LIST_COLUMNS,
     PROMPT_COLUMNS,
     REQUEST_COLUMNS,
     NoPrompt,
     conversation_of,
     find_column,
-    request_in,
 )
+from blockdraft.sources.data_files import DATA_SUFFIXES, file_records
 from blockdraft.sources.example import Conversation, Skips
-from blockdraft.sources.folders import folder_contents
-from blockdraft.sources.messages import Fields, fields_of, has_any
-from blockdraft.sources.records import DATA_SUFFIXES, Record, file_records, hub_records, suffix
+from blockdraft.sources.exports import unwrap_exports
+from blockdraft.sources.folder_contents import folder_contents
+from blockdraft.sources.records import Record, hub_records, suffix
 from blockdraft.sources.repository import repository_conversations
 from blockdraft.sources.request_style import RequestStyle
+from blockdraft.sources.shapes.sessions import join_and_split
+from blockdraft.sources.text_files import UnusableFile
 from blockdraft.target.chat import Refused
 
 STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 # Not every Python ships these, and they are test suites and tables more than code.
 STANDARD_LIBRARY_EXTRAS = frozenset({"test", "tests", "idlelib", "lib2to3", "encodings"})
 HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+){0,2}")
-# If a file starts with this many records that have no prompt, its columns are at fault.
-MAX_UNKNOWN_RECORDS = 100
-WRAPPER_KEYS = ("data", "records", "rows", "items", "examples", "prompts", "requests")
+PROBED_RECORDS = 200
+# Settings and translations have these keys too.
+VAGUE_COLUMNS = ("input", "text")
 
 
 def is_remote(source: str) -> bool:
@@ -56,104 +61,6 @@ def is_remote(source: str) -> bool:
     return True
 
 
-def column_cells(value: Any) -> Any:
-    """pandas' `to_json` writes a column as an object whose keys are the row numbers."""
-    if isinstance(value, dict) and all(key.isdigit() for key in value):
-        return list(value.values())
-    return value
-
-
-def columns_to_rows(fields: Fields, prompt_column: str) -> list[Fields] | None:
-    """The rows of an object that holds a whole table by column, or None for any other object."""
-    if prompt_column in LIST_COLUMNS:  # its list is the turns of one conversation
-        return None
-    table = {name: column_cells(value) for name, value in fields.items()}
-    if not all(isinstance(cells, list) for cells in table.values()):
-        return None
-    prompts = table[prompt_column]
-    if any(len(cells) != len(prompts) for cells in table.values()):
-        return None
-    if not all(isinstance(prompt, str) for prompt in prompts):
-        return None
-    return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
-
-
-def nested_rows(value: Any, columns: ColumnSettings) -> list[Any] | None:
-    """The records within an export that is one object, such as {"data": [...]}."""
-    if not isinstance(value, dict):
-        return None
-    fields = fields_of(value)
-    prompt_column = find_column(fields, columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS)
-    if prompt_column is not None:
-        return columns_to_rows(fields, prompt_column)
-    for key in WRAPPER_KEYS:
-        if isinstance(fields.get(key), list):
-            return fields[key]
-    return None
-
-
-def unwrap_exports(records: Iterable[Record], columns: ColumnSettings) -> Iterator[Record]:
-    for record in records:
-        if rows := nested_rows(record.value, columns):
-            for number, row in enumerate(rows, 1):
-                yield Record(f"{record.where}, item {number}", row)
-        else:
-            yield record
-
-
-def is_batch_output(value: Any) -> bool:
-    """OpenAI's Batch API keeps requests and results in separate files, linked by `custom_id`."""
-    if not isinstance(value, dict):
-        return False
-    fields = fields_of(value)
-    has_prompt = bool(request_in(fields)) or has_any(fields, "messages", "prompt")
-    return "custom_id" in fields and has_any(fields, "response", "error") and not has_prompt
-
-
-def repeated_id(where: str) -> InputError:
-    return InputError(f"{where} repeats a custom_id. Give each batch a folder of its own.")
-
-
-class BatchOutputs:
-    """The results of a batch, to be joined to its requests."""
-
-    def __init__(self, records: Iterable[Record]) -> None:
-        self.results: dict[str, Fields] = {}
-        self.joined_ids: set[str] = set()
-        for where, value in records:
-            if not is_batch_output(value):
-                continue
-            fields = fields_of(value)
-            custom_id = str(fields["custom_id"])
-            if custom_id in self.results:
-                raise repeated_id(where)
-            self.results[custom_id] = fields
-
-    def join(self, record: Record) -> Record:
-        if not self.results or not isinstance(record.value, dict):
-            return record
-        fields = fields_of(record.value)
-        if "custom_id" not in fields:
-            return record
-        custom_id = str(fields["custom_id"])
-        if custom_id in self.joined_ids:
-            raise repeated_id(record.where)
-        self.joined_ids.add(custom_id)
-        return Record(record.where, self.results.get(custom_id, {}) | fields)
-
-
-def no_prompt_column(source: str | Path, first_record: Fields) -> InputError:
-    if is_batch_output(first_record):
-        return InputError(
-            f"{source} holds a batch's answers without their requests. "
-            "Name a folder with both files."
-        )
-    names = ", ".join(map(str, first_record))
-    return InputError(
-        f"{source} has no known prompt column; it has: {names:.300}. Name one with --prompt-column."
-    )
-
-
 @dataclass(frozen=True)
 class Reader:
     columns: ColumnSettings
@@ -161,6 +68,7 @@ class Reader:
     skips: Skips
     group_by: str | None
     wants_next: Callable[[], bool]
+    answer_column: AnswerColumn
 
     def source(self, source: str) -> Iterator[Conversation]:
         if is_remote(source):
@@ -175,7 +83,7 @@ class Reader:
     def folder(self, folder: Path) -> Iterator[Conversation]:
         is_standard_library = folder.resolve() == STANDARD_LIBRARY.resolve()
         left_out = STANDARD_LIBRARY_EXTRAS if is_standard_library else frozenset()
-        contents = folder_contents(folder, self.skips, left_out)
+        contents = folder_contents(folder, self.skips, left_out, self.holds_prompts)
         if contents.is_code:
             return self.code_files(folder, contents.paths)
         return self.data_files(contents.paths)
@@ -188,9 +96,22 @@ class Reader:
     def data_files(self, paths: list[Path]) -> Iterator[Conversation]:
         output_paths = self.batch_output_files(paths)
         batch = BatchOutputs(record for path in output_paths for record in self.records(path))
+        refusals: list[UnusableFile] = []
+        found_prompt = False
         for path in paths:
-            if path not in output_paths:
+            if path in output_paths:
+                continue
+            records_before = self.skips.records
+            try:
                 yield from self.conversations(path, map(batch.join, self.records(path)))
+            except UnusableFile as error:
+                if len(paths) == 1:
+                    raise
+                self.skips.add(error.lost, error.reason)
+                refusals.append(error)
+            found_prompt = found_prompt or self.skips.records > records_before
+        if refusals and not found_prompt:
+            raise refusals[0]
 
     def batch_output_files(self, paths: list[Path]) -> list[Path]:
         """The files that hold a batch's results, if another file is left to hold its requests."""
@@ -198,11 +119,33 @@ class Reader:
             return []
         output_paths = []
         for path in paths:
-            # Quiet, since the file is read again and its skips are counted then.
-            first = next(file_records(path, self.header_score, Skips(quiet=True)), None)
+            first = next(self.probe(path), None)
             if first is not None and is_batch_output(first.value):
                 output_paths.append(path)
         return output_paths if len(output_paths) < len(paths) else []
+
+    def probe(self, path: Path) -> Iterator[Record]:
+        """A file's first records, quietly: its faults are reported if it comes to be read."""
+        with suppress(UnusableFile):
+            records = file_records(path, self.header_score, Skips(quiet=True))
+            yield from islice(records, PROBED_RECORDS)
+
+    def holds_prompts(self, path: Path) -> bool:
+        records = self.regrouped(self.probe(path), Skips(quiet=True))
+        return any(self.is_surely_prompt(value) for _, value in islice(records, PROBED_RECORDS))
+
+    def is_surely_prompt(self, value: Any) -> bool:
+        if not isinstance(value, dict):
+            return False
+        if is_batch_output(value):
+            return True
+        try:
+            conversation = conversation_of(value, "", self.columns)
+        except Refused:
+            return False
+        if self.columns.prompt_column or len(conversation.messages) > 1:
+            return True
+        return find_column(value, None, PROMPT_COLUMNS) not in VAGUE_COLUMNS
 
     def records(self, path: Path) -> Iterator[Record]:
         return file_records(path, self.header_score, self.skips)
@@ -212,37 +155,41 @@ class Reader:
             return 0
         return 2 if find_column(cells, self.columns.answer_column, ANSWER_COLUMNS) else 1
 
+    def regrouped(self, records: Iterable[Record], skips: Skips) -> Iterator[Record]:
+        """One record for each conversation."""
+        rows = unwrap_exports(join_and_split(records, skips), self.columns)
+        return join_and_split(rows, skips)
+
     def conversations(
         self, source: str | Path, records: Iterable[Record]
     ) -> Iterator[Conversation]:
-        # Records without a prompt are reported last. If no record has one, a single error that
-        # lists the columns is of more use than a warning for each.
-        without_prompt: list[str] = []
-        first_without_prompt = None
+        promptless = Promptless()
         found_prompt = False
-        for where, value in unwrap_exports(records, self.columns):
+        for where, value in self.regrouped(records, self.skips):
             is_wanted = self.wants_next()
             if found_prompt and not is_wanted:
                 continue
             try:
                 conversation = conversation_of(value, where, self.columns, self.group_by)
             except NoPrompt:
-                if first_without_prompt is None:
-                    first_without_prompt = value
-                without_prompt.append(where)
-                if not found_prompt and len(without_prompt) >= MAX_UNKNOWN_RECORDS:
+                if found_prompt:
+                    self.skips.add(where, NO_PROMPT)
+                    continue
+                promptless.add(where, value)
+                if promptless.unknown >= MAX_UNKNOWN_RECORDS:
                     break
             except Refused as error:
                 self.skips.add(where, str(error))
             else:
+                if not found_prompt:
+                    promptless.report(self.skips)
                 found_prompt = True
+                self.answer_column.see(value)
                 self.skips.records += 1
                 if is_wanted:
                     yield conversation
-        if first_without_prompt is not None and not found_prompt:
-            raise no_prompt_column(source, first_without_prompt)
-        for where in without_prompt:
-            self.skips.add(where, "it has no prompt")
+        if promptless.count and not found_prompt:
+            raise promptless.refusal(source)
 
 
 def empty_source(source: str, skipped: Counter[str]) -> InputError:
@@ -267,9 +214,12 @@ def read_source(
     `wants_next` is asked before each record, and may spare the work of understanding it.
     """
     skipped_before = skips.counts.copy()  # several sources may share one count
-    conversations = Reader(columns, style, skips, group_by, wants_next).source(source)
+    answer_column = AnswerColumn(source, columns.answer_column)
+    reader = Reader(columns, style, skips, group_by, wants_next, answer_column)
+    conversations = reader.source(source)
     first = next(conversations, None)
     if first is None:
         raise empty_source(source, skips.counts - skipped_before)
     yield first
     yield from conversations
+    answer_column.check()

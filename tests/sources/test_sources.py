@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from blockdraft.config import ColumnSettings
 from blockdraft.errors import InputError
-from blockdraft.sources import text_files
+from blockdraft.sources import json_documents, text_files
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
 from blockdraft.sources.records import hub_records
@@ -106,7 +106,7 @@ def test_parquet_and_folders_that_datasets_saved_are_read(tmp_path):
 
 
 def test_an_array_is_read_in_pieces_and_its_records_keep_their_lines(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(text_files, "READ_AT_ONCE", 7)
+    monkeypatch.setattr(json_documents, "READ_AT_ONCE", 7)
     (tmp_path / "a.json").write_text(
         f"[\n{lines([CHATS[0], 5, CHATS[1]], ',' + chr(10))}]", "utf-8"
     )
@@ -182,8 +182,8 @@ def test_unknown_columns_are_listed_and_can_be_named(tmp_path):
     [
         ("empty.jsonl", b"\n", "holds no records"),
         ("header.csv", b"prompt,response\n", "holds no records"),
-        ("latin.jsonl", '{"prompt": "é"}\n'.encode("latin-1"), "line 1 is not UTF-8"),
-        ("latin.json", '[\n{"prompt": "é"}]'.encode("latin-1"), "line 2 is not UTF-8"),
+        ("latin.jsonl", '{"prompt": "é"}\n'.encode("latin-1"), "it is not UTF-8"),
+        ("latin.json", '[\n{"prompt": "é"}]'.encode("latin-1"), "it is not UTF-8"),
         ("deep.json", b"[\n" + b"[" * 10**6, "line 2 nests deeper than 100"),
         ("deep.jsonl", b'{"prompt": "a", "x": ' + b"[" * 200 + b"]" * 200 + b"}", "nests deeper"),
         ("quote.csv", b'prompt\na\n"b\nc\nd\n', "line 3 has a broken quote"),
@@ -192,7 +192,13 @@ def test_unknown_columns_are_listed_and_can_be_named(tmp_path):
         ("none.jsonl", b'{"messages": []}', "its prompt is not text"),
         ("out.jsonl", b'{"custom_id": "a", "response": {}}', "Name a folder with both files"),
         ("cut.json", b'[\n{"prompt": "a"},\n{"pro', "line 3 is not valid JSON"),
-        ("cut.jsonl.gz", FILES["PACKED.JSONL.GZ"][:-20], "Export it again"),
+        ("cut.jsonl.gz", FILES["PACKED.JSONL.GZ"][:30], "it is cut short"),
+        ("bad.jsonl.gz", FILES["PACKED.JSONL.GZ"][:10] + b"\xff" * 99, "Export it again"),
+        ("bad.jsonl.xz", b"\xfd7zXZ\0" + b"\xff" * 99, "Export it again"),
+        ("logs.tar.gz", gzip.compress(b"a.jsonl"), "Unpack it"),
+        ("fake.xlsx", b"PK", "Export it again"),
+        ("twice.csv", b"prompt,response,Prompt\na,b,c\n", "has 2 columns called prompt"),
+        ("twice.csv", b"prompt,response,response\na,b,c\n", "has 2 columns called response"),
         ("fake.parquet", b"PAR1", "Export it again"),
     ],
 )
@@ -218,6 +224,7 @@ def test_a_run_folder_among_the_logs_is_not_read_as_data(trained, tmp_path):
 def test_logs_beside_code_are_not_left_out_silently(tmp_path, capsys):
     tiny.write_jsonl(tmp_path / "log.jsonl", CHATS)
     (tmp_path / "fetch.sh").write_text("echo hi\n")
+    (tmp_path / "pyproject.toml").touch()
     assert len(read(tmp_path)) == 1
     assert "without its 1 data files" in capsys.readouterr().err
 
@@ -225,7 +232,7 @@ def test_logs_beside_code_are_not_left_out_silently(tmp_path, capsys):
 def test_rotated_logs_are_read_and_other_files_are_named(tmp_path, capsys):
     for name, chat in zip(("a.jsonl", "a.jsonl.2026-01-01_00"), CHATS, strict=True):
         tiny.write_jsonl(tmp_path / name, [chat])
-    (tmp_path / "b.jsonl.zst").write_bytes(b"\0")
+    (tmp_path / "b.jsonl.7z").write_bytes(b"\0")
     assert read(tmp_path) == CHATS
     assert "without its 1 other files" in capsys.readouterr().err
 

@@ -1,0 +1,71 @@
+"""Exports that are one JSON object, such as {"data": [...]} or pandas' tables, to their rows."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from blockdraft.config import ColumnSettings
+from blockdraft.sources.conversations import (
+    LIST_COLUMNS,
+    PROMPT_COLUMNS,
+    REQUEST_COLUMNS,
+    find_column,
+)
+from blockdraft.sources.messages import Fields, fields_of
+from blockdraft.sources.records import Record
+
+WRAPPER_KEYS = ("data", "records", "rows", "items", "examples", "prompts", "requests")
+
+
+def named_row(row: Any, export: Fields) -> Any:
+    """pandas' `orient="split"`, and many databases, list the names once and each row as a list."""
+    names = export.get("columns")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        return row
+    if not isinstance(row, list) or len(row) != len(names):
+        return row
+    return dict(zip(names, row, strict=True))
+
+
+def column_cells(value: Any) -> Any:
+    """pandas' `to_json` writes a column as an object whose keys are the row numbers."""
+    if isinstance(value, dict) and all(key.isdigit() for key in value):
+        return list(value.values())
+    return value
+
+
+def columns_to_rows(fields: Fields, prompt_column: str) -> list[Fields] | None:
+    """The rows of an object that holds a whole table by column, or None for any other object."""
+    if prompt_column in LIST_COLUMNS:  # its list is the turns of one conversation
+        return None
+    table = {name: column_cells(value) for name, value in fields.items()}
+    if not all(isinstance(cells, list) for cells in table.values()):
+        return None
+    prompts = table[prompt_column]
+    if any(len(cells) != len(prompts) for cells in table.values()):
+        return None
+    if not all(isinstance(prompt, str) for prompt in prompts):
+        return None
+    return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+
+
+def nested_rows(value: Any, columns: ColumnSettings) -> list[Any] | None:
+    """The records within an export that is one object, such as {"data": [...]}."""
+    if not isinstance(value, dict):
+        return None
+    fields = fields_of(value)
+    prompt_column = find_column(fields, columns.prompt_column, PROMPT_COLUMNS + REQUEST_COLUMNS)
+    if prompt_column is not None:
+        return columns_to_rows(fields, prompt_column)
+    for key in WRAPPER_KEYS:
+        if isinstance(fields.get(key), list):
+            return [named_row(row, fields) for row in fields[key]]
+    return None
+
+
+def unwrap_exports(records: Iterable[Record], columns: ColumnSettings) -> Iterator[Record]:
+    for record in records:
+        if rows := nested_rows(record.value, columns):
+            for number, row in enumerate(rows, 1):
+                yield Record(f"{record.where}, item {number}", row)
+        else:
+            yield record
