@@ -11,6 +11,7 @@ from blockdraft import ranks
 from blockdraft.data.encoding import Encoder
 from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
+from blockdraft.data.unanswered import Unanswered
 from blockdraft.inference.costs import plain_pass_seconds
 from blockdraft.inference.engine import Engine
 from blockdraft.inference.sequence import Sequence
@@ -42,8 +43,8 @@ class Answerer(Protocol):
 
     def complete(
         self, samples: list[Sample], report: Report, upcoming: Iterable[Sample] = ()
-    ) -> list[Sample]:
-        """The same samples in the same order, each with its answer.
+    ) -> Iterable[Sample | Unanswered]:
+        """The same samples in the same order, each with its answer. Only a server misses any.
 
         It may start on `upcoming` ones, which later calls are likely to ask for.
         """

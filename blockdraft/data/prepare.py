@@ -23,6 +23,7 @@ from blockdraft.data.answers import Answerer, Report
 from blockdraft.data.encoding import Encoder
 from blockdraft.data.limits import warn_if_cut
 from blockdraft.data.shards import MANIFEST, Manifest, Sample, write_shard
+from blockdraft.data.unanswered import Failures, Unanswered
 from blockdraft.errors import InputError
 from blockdraft.files import file_checksum
 from blockdraft.sources.example import Example, Skips
@@ -67,6 +68,7 @@ class Encoded(NamedTuple):
     """This rank's share of a chunk."""
 
     samples: list[Sample]
+    places: list[str]  # of the samples, in their sources
     skipped: list[tuple[str, str]]
 
 
@@ -88,6 +90,7 @@ class Written:
     checksums: dict[str, str] = field(default_factory=dict)  # of its shard, if it wrote one
     counts: Counter[str] = field(default_factory=Counter)
     skipped: list[tuple[str, str]] = field(default_factory=list)  # each a place and a reason
+    unanswered: list[tuple[str, Unanswered]] = field(default_factory=list)
 
 
 @dataclass
@@ -100,6 +103,7 @@ class Preparation:
     batch_size: int
     answered: Set[int] = frozenset()  # the fingerprints of earlier rounds' prompts
     encoded: dict[Chunk, Encoded] = field(default_factory=dict)  # this chunk, and those ahead
+    failures: Failures = field(default_factory=Failures)
 
     @property
     def done(self) -> int:
@@ -113,6 +117,7 @@ class Preparation:
         budget = budget.less(manifest.seconds)
         chunk_size = BATCHES_PER_SHARD * self.batch_size * ranks.count()
         skips = Skips(Counter(manifest.skipped))
+        self.failures = Failures(answered=manifest.counts.get("prompts", 0))
         first = self.done
         begun = time.monotonic()
 
@@ -189,27 +194,36 @@ class Preparation:
         manifest = self.manifest
         begun = time.monotonic()
         dealt = {each: self.examples.deal(*each) for each in chunks if each not in self.encoded}
+        by_rank = ranks.on_each(partial(self._write_shard, chunks, dealt, report))
+        answered = sum(written.counts["prompts"] for written in by_rank)
+        self.failures.add(answered, [each for written in by_rank for each in written.unanswered])
+        self.failures.stop_if_most(is_end=chunks[0].start + chunks[0].size == self.examples.size)
+
         counts = Counter(manifest.counts)
-        for written in ranks.on_each(partial(self._write_shard, chunks, dealt, report)):
+        for written in by_rank:
             manifest.shards.extend(written.checksums.keys())
             manifest.checksums |= written.checksums
             counts.update(written.counts)
             for where, reason in written.skipped:
                 skips.add(where, reason)
+            for where, failure in written.unanswered:
+                skips.add(failure.place(where), failure.reason)
         manifest.cursor += chunks[0].size
         manifest.counts = dict(counts)
         manifest.skipped = dict(skips.counts)
         manifest.seconds += time.monotonic() - begun
-        ranks.on_main(partial(manifest.save, self.folder))
+        if not self.failures.lead:  # or a stop would lose the prompts that a wrong server skipped
+            ranks.on_main(partial(manifest.save, self.folder))
 
     def _encode(self, examples: list[tuple[Example, bool]]) -> Encoded:
-        encoded = Encoded([], [])
+        encoded = Encoded([], [], [])
         for example, held_out in examples:
             try:
                 sample = self.encoder.encode(example, held_out)
                 if sample.fingerprint in self.answered:  # other records can give the same ids
                     raise Refused("an earlier round answered its prompt")
                 encoded.samples.append(sample)
+                encoded.places.append(example.conversation.where)
             except Refused as error:
                 encoded.skipped.append((example.conversation.where, str(error)))
         return encoded
@@ -224,7 +238,14 @@ class Preparation:
         upcoming = [sample for each in later for sample in each.samples]
 
         written = Written(skipped=own.skipped)
-        if samples := self.answerer.complete(own.samples, report, upcoming):
+        samples = []
+        answers = self.answerer.complete(own.samples, report, upcoming)
+        for where, answer in zip(own.places, answers, strict=True):
+            if isinstance(answer, Unanswered):
+                written.unanswered.append((where, answer))
+            else:
+                samples.append(answer)
+        if samples:
             path = self.folder / f"shard-{self.manifest.cursor:09d}-{ranks.rank()}.arrow"
             write_shard(path, samples)
             written.checksums[path.name] = file_checksum(path)

@@ -1,34 +1,54 @@
-"""Answers from a serving engine, through the OpenAI completions protocol."""
+"""Answers from a serving engine, through the OpenAI completions protocol.
+
+A fault that may pass is retried. One that stays with a single prompt leaves it `Unanswered`, and
+one of the whole server stops the job.
+"""
 
 import json
-import os
+import multiprocessing
+import time
+from collections import Counter
 from collections.abc import Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from threading import Event
+from multiprocessing.pool import IMapIterator, ThreadPool
+from threading import Event, Lock
 from typing import Any
-from urllib.parse import unquote, urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import tenacity
-import urllib3
 
 from blockdraft.config import Sampling
-from blockdraft.console import note
+from blockdraft.console import duration, note
 from blockdraft.data.answers import Cost, Report
 from blockdraft.data.encoding import Encoder
 from blockdraft.data.shards import Sample
+from blockdraft.data.transport import KEY_VARIABLE, StatusError, is_server_url, send
+from blockdraft.data.unanswered import Unanswered
 from blockdraft.errors import InputError, first_line
 
-KEY_VARIABLE = "BLOCKDRAFT_API_KEY"
 PAUSES = (0.5, 1, 2, 4, 8, 16, 32)  # seconds before each retry
+LONGEST_RETRY_AFTER = 600  # seconds; if a server asks for more, the job stops
 ANSWER_SECONDS = 900
 GREETING_SECONDS = 30
-# urllib3 only follows redirects, and drops the key at one that leaves the host. Retries are
-# tenacity's, since they also cover a garbled reply and must end as soon as the job stops.
-REDIRECTS_ONLY = urllib3.Retry(total=None, connect=False, read=False, other=0, redirect=10)
+NOTE_SECONDS = 20  # between warnings of one fault, which many requests meet at once
+WAITING_SECONDS = 60
+SGLANG_MARGIN = 6  # tokens; it takes no prompt that comes closer to its context length
+BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+WRONG_ADDRESS_OR_KEY = (
+    HTTPStatus.UNAUTHORIZED,
+    HTTPStatus.NOT_FOUND,
+    HTTPStatus.METHOD_NOT_ALLOWED,
+    HTTPStatus.PROXY_AUTHENTICATION_REQUIRED,
+)
+CHECK_LOG = "See the server's log."
+
+
+class Aborted(OSError):
+    """The server broke off an answer. SGLang says so under status 200, with the tokens so far."""
+
+
+MOST_ATTEMPTS: dict[type, int] = {TimeoutError: 2, Aborted: 3}  # as these cost the server most
 
 
 def sampling_fields(sampling: Sampling) -> dict[str, Any]:
@@ -42,80 +62,50 @@ def sampling_fields(sampling: Sampling) -> dict[str, Any]:
     }
 
 
-class StatusError(OSError):
-    """A reply whose status is not a success."""
-
-    def __init__(self, response: urllib3.BaseHTTPResponse) -> None:
-        super().__init__(f"HTTP Error {response.status}: {response.reason}")
-        self.status = response.status
-        self.excerpt = " ".join(response.data[:300].decode(errors="replace").split())
+def first_choice(reply: Any) -> dict[str, Any]:
+    """Empty if there is none."""
+    match reply:
+        case {"choices": [dict(choice), *_]}:
+            return choice
+    return {}
 
 
 def is_transient(error: BaseException) -> bool:
     if isinstance(error, StatusError):
-        is_busy = error.status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+        is_busy = error.status in (HTTPStatus.REQUEST_TIMEOUT, *BUSY)
         return is_busy or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
     return isinstance(error, OSError | ValueError)  # a lost connection, or broken JSON
 
 
-def pool_for(url: str) -> urllib3.PoolManager:
-    """Connect directly, or through the proxy that the environment names for this URL."""
-    parts = urlsplit(url)
-    proxy = getproxies().get(parts.scheme)
-    if not proxy or proxy_bypass(parts.netloc):
-        return urllib3.PoolManager()
-    if "://" not in proxy:
-        proxy = f"http://{proxy}"
-    login = urllib3.util.parse_url(proxy).auth
-    headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
-    return urllib3.ProxyManager(proxy, proxy_headers=headers)
+def retry_after(error: BaseException | None) -> float:
+    return error.retry_after if isinstance(error, StatusError) else 0
 
 
-def root_cause(error: BaseException) -> BaseException:
-    """The socket's own short error, which urllib3 wraps in longer ones."""
-    cause = error.__cause__ or error.__context__
-    if cause and isinstance(error, urllib3.exceptions.HTTPError):
-        return root_cause(cause)
-    return error
+def fault_of(attempt: tenacity.RetryCallState) -> BaseException:
+    assert attempt.outcome is not None
+    fault = attempt.outcome.exception()
+    assert fault is not None
+    return fault
 
 
-def send(url: str, body: dict[str, Any] | None, seconds: float) -> bytes:
-    """POST the body, or GET if there is none. A failure is an OSError."""
-    headers = {"Content-Type": "application/json"}
-    if key := os.environ.get(KEY_VARIABLE, "").strip():
-        headers["Authorization"] = f"Bearer {key}"
-    try:
-        # A connection for each request: a kept one could be closed just as it is reused.
-        with pool_for(url) as pool:
-            response = pool.request(
-                "GET" if body is None else "POST",
-                url,
-                body=None if body is None else json.dumps(body).encode(),
-                headers=headers,
-                timeout=seconds,
-                retries=REDIRECTS_ONLY,
-                redirect=body is None,  # prompts go only where the user sent them
-            )
-    except (urllib3.exceptions.HTTPError, ValueError) as error:
-        raise OSError(first_line(root_cause(error))) from error
-    if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-        raise StatusError(response)
-    return response.data
+def pause_after(attempt: tenacity.RetryCallState) -> float:
+    own = PAUSES[min(attempt.attempt_number, len(PAUSES)) - 1]
+    return max(own, retry_after(fault_of(attempt)))
 
 
-def is_server_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        has_address = bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return parts.scheme in ("http", "https") and has_address and "@" not in parts.netloc
+def smallest_request(body: dict[str, Any]) -> dict[str, Any]:
+    """One that a working server answers at once."""
+    if "messages" in body:
+        return body | {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    return body | {"prompt": body["prompt"][:1], "max_tokens": 1}
 
 
 @dataclass(frozen=True)
 class Server:
     url: str
     given_up: Event = field(default_factory=Event)
+    warned: dict[str, float] = field(default_factory=dict)  # when each fault was last told
+    lock: Lock = field(default_factory=Lock)
 
     @classmethod
     def at(cls, url: str) -> "Server":
@@ -130,8 +120,9 @@ class Server:
         """The name that requests must carry. This also shows that the server is up."""
         try:
             listed = json.loads(send(f"{self.url}/models", None, GREETING_SECONDS))["data"]
+            models = {each["id"]: each for each in listed}
             limits = {each["id"]: int(each.get("max_model_len") or max_length) for each in listed}
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
             raise InputError(
                 f"{self.url}/models gives no list of models: {first_line(error)}. "
                 f"Check --server, and {KEY_VARIABLE} if it needs a key."
@@ -144,49 +135,109 @@ class Server:
                 f"{self.url} serves {[*limits]!s:.300}. Name the target with --server-model."
             )
         if limits[name] < max_length:
-            raise InputError(f"{self.url} has a shorter context. Set --max-length {limits[name]}.")
+            margin = SGLANG_MARGIN if models[name].get("owned_by") == "sglang" else 0
+            raise InputError(
+                f"{self.url} has a shorter context. Set --max-length {limits[name] - margin}."
+            )
         return name
 
     def complete(self, body: dict[str, Any]) -> Any:
-        """Try again for as long as the fault may pass."""
-        path = "chat/completions" if "messages" in body else "completions"
+        """The reply, or `Unanswered`. It tries again for as long as the fault may pass."""
+        faults: Counter[type] = Counter()
+
+        def is_last(attempt: tenacity.RetryCallState) -> bool:
+            kind = type(fault_of(attempt))
+            faults[kind] += 1
+            return (
+                attempt.attempt_number > len(PAUSES)
+                or faults[kind] == MOST_ATTEMPTS.get(kind)
+                or retry_after(fault_of(attempt)) > LONGEST_RETRY_AFTER
+            )
+
         with_retries = tenacity.Retrying(
             retry=tenacity.retry_if_exception(is_transient),
-            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
-            stop=tenacity.stop_after_attempt(1 + len(PAUSES)),
+            wait=pause_after,
+            stop=is_last,
+            before_sleep=self._warn,
             sleep=self._pause,
             reraise=True,
         )
         try:
-            return with_retries(
-                lambda: json.loads(send(f"{self.url}/{path}", body, ANSWER_SECONDS))
-            )
+            return with_retries(self._ask, body, ANSWER_SECONDS)
         except (OSError, ValueError) as error:
             if isinstance(error, StatusError) and not is_transient(error):
-                raise InputError(
-                    f"{self.url} refuses a request with status {error.status}: {error.excerpt}. "
-                    "Check that --max-length is within the server's limit."
-                ) from error
-            raise OSError(f"{self.url} keeps failing: {first_line(error)}") from error
+                return self._refused(error)
+            return self._failed(body, error)
 
     def complete_all(
         self, bodies: Iterable[dict[str, Any]], concurrency: int
     ) -> Generator[Any, None, None]:
-        """The replies in order. After a failure or a stop, no more requests go out."""
-        threads = ThreadPoolExecutor(concurrency)
-        is_finished = False
-        try:
-            yield from threads.map(self.complete, bodies)
-            is_finished = True
-        finally:
-            if not is_finished:
-                self.given_up.set()
-            threads.shutdown(wait=False, cancel_futures=True)
+        """What `complete` gives, in order. After a failure or a stop, no more requests go out."""
+        bodies = list(bodies)
+        # Its threads are daemons. The interpreter would wait for an executor's, through any stall.
+        with ThreadPool(max(1, min(concurrency, len(bodies)))) as threads:
+            replies = threads.imap(self.complete, bodies)
+            is_finished = False
+            try:
+                for _ in bodies:
+                    yield self._next(replies)
+                is_finished = True
+            finally:
+                if not is_finished:
+                    self.given_up.set()
 
     def metrics(self) -> str:
         """The Prometheus page. Raises OSError if the server gives none."""
         url = self.url.removesuffix("/v1") + "/metrics"
         return send(url, None, GREETING_SECONDS).decode(errors="replace")
+
+    def _ask(self, body: dict[str, Any], seconds: float) -> Any:
+        path = "chat/completions" if "messages" in body else "completions"
+        reply = json.loads(send(f"{self.url}/{path}", body, seconds))
+        if (reason := first_choice(reply).get("finish_reason")) in ("abort", "error"):
+            raise Aborted(f"its answer ends with finish_reason {reason}")
+        return reply
+
+    def _next(self, replies: "IMapIterator[Any]") -> Any:
+        begun = time.monotonic()
+        while True:
+            with suppress(multiprocessing.TimeoutError):
+                return replies.next(WAITING_SECONDS)
+            note(f"Waiting for an answer from {self.url}: {duration(time.monotonic() - begun)}.")
+
+    def _refused(self, error: StatusError) -> Unanswered:
+        if error.status < HTTPStatus.BAD_REQUEST or error.status in WRONG_ADDRESS_OR_KEY:
+            raise InputError(
+                f"{self.url} refuses a request with status {error.status}: {error.excerpt}. "
+                f"Check --server, and {KEY_VARIABLE} if it needs a key."
+            ) from error
+        return Unanswered(
+            f"the server refuses it with status {error.status}",
+            error.excerpt,
+            "Check that --max-length is within the server's limit.",
+        )
+
+    def _failed(self, body: dict[str, Any], error: Exception) -> Unanswered:
+        """The retries are spent. The prompt is to blame only if the server answers another."""
+        fault = first_line(error)
+        if retry_after(error) > LONGEST_RETRY_AFTER:
+            fault += f", and it asks to wait {retry_after(error) / 60:.0f} minutes"
+        is_busy = isinstance(error, StatusError) and error.status in BUSY
+        if not is_busy and not self.given_up.is_set():
+            with suppress(OSError, ValueError):
+                self._ask(smallest_request(body), GREETING_SECONDS)
+                fix = "Lower --batch-size." if isinstance(error, TimeoutError) else CHECK_LOG
+                return Unanswered("the server keeps failing on it", fault, fix)
+        raise OSError(f"{self.url} keeps failing: {fault}") from error
+
+    def _warn(self, attempt: tenacity.RetryCallState) -> None:
+        fault = first_line(fault_of(attempt))
+        now = time.monotonic()
+        with self.lock:
+            is_due = fault not in self.warned or now - self.warned[fault] >= NOTE_SECONDS
+            if is_due and not self.given_up.is_set():
+                self.warned[fault] = now
+                note(f"Warning: {self.url}: {fault}. Retrying in {attempt.upcoming_sleep:.3g} s.")
 
     def _pause(self, seconds: float) -> None:
         if self.given_up.wait(seconds):
@@ -215,12 +266,12 @@ class ServerAnswerer:
 
     def complete(
         self, samples: list[Sample], report: Report, upcoming: Iterable[Sample] = ()
-    ) -> list[Sample]:
+    ) -> list[Sample | Unanswered]:
         answered = []
         replies = self.server.complete_all(map(self._body, samples), self.concurrency)
         with closing(replies):
-            for sample, response in zip(samples, replies, strict=True):
-                answered.append(self._answered(sample, response))
+            for sample, reply in zip(samples, replies, strict=True):
+                answered.append(self._answered(sample, reply))
                 report(len(answered))
         return answered
 
@@ -238,34 +289,38 @@ class ServerAnswerer:
             "return_token_ids": True,
         }
 
-    def _answered(self, sample: Sample, response: Any) -> Sample:
-        try:
-            tokens = self._tokens(response["choices"][0])
-            tokens = tokens[: self.encoder.answer_limit(sample)]
-            is_usable = bool(tokens) and all(map(self._is_token, tokens))
-        except (LookupError, TypeError, AttributeError):
-            is_usable = False
-        if not is_usable:
-            raise InputError(
-                f"{self.server.url} gives no answer in the target's tokens: {response!s:.200}. "
-                "Check that it serves --target."
-            )
-        return self.encoder.answered(sample, tokens)
+    def _answered(self, sample: Sample, reply: Any) -> Sample | Unanswered:
+        if isinstance(reply, Unanswered):
+            return reply
+        choice = first_choice(reply)
+        tokens = self._tokens(choice)
+        if not tokens:
+            reason = "the server gives no answer to it"
+        elif not isinstance(tokens, list) or not all(map(self._is_token, tokens)):
+            reason = "the server's answer is not in the target's tokens"
+        elif choice.get("finish_reason") == "content_filter":
+            reason = "the server's filter cut its answer"
+        elif choice.get("prompt_token_ids") not in (None, sample.prompt):
+            # As SGLang does under --allow-auto-truncate.
+            detail = f"it has {sample.start} tokens"
+            return Unanswered("the server changed its prompt", detail, "Lower --max-length.")
+        else:
+            if choice.get("finish_reason") == "stop" and tokens[-1] not in self.encoder.stop_ids:
+                tokens = tokens + self._omitted_end_token(choice)
+            return self.encoder.answered(sample, tokens[: self.encoder.answer_limit(sample)])
+        return Unanswered(reason, f"{choice or reply!s:.200}")
 
     def _is_token(self, value: Any) -> bool:
         return type(value) is int and 0 <= value < self.vocab_size
 
-    def _tokens(self, choice: dict[str, Any]) -> list[int]:
-        tokens = choice.get("token_ids")
-        if tokens is None:
-            if not self.has_warned:
-                self.has_warned = True
-                note("Warning: the server gives no token ids, so its text is tokenized again.")
-            tokens = self.encoder.chat.encode(choice["text"])
-        has_end_token = bool(tokens) and tokens[-1] in self.encoder.stop_ids
-        if choice.get("finish_reason") == "stop" and not has_end_token:
-            return tokens + self._omitted_end_token(choice)
-        return tokens
+    def _tokens(self, choice: dict[str, Any]) -> Any:
+        text = choice.get("text")
+        if choice.get("token_ids") is not None or not (text and isinstance(text, str)):
+            return choice.get("token_ids")
+        if not self.has_warned:
+            self.has_warned = True
+            note("Warning: the server gives no token ids, so its text is tokenized again.")
+        return self.encoder.chat.encode(text)
 
     def _omitted_end_token(self, choice: dict[str, Any]) -> list[int]:
         """The token that ended the answer. Empty if the target has no end token."""
@@ -276,6 +331,6 @@ class ServerAnswerer:
             *sorted(self.encoder.stop_ids),
         ]
         for token in candidates:
-            if token in self.encoder.stop_ids:
+            if self._is_token(token) and token in self.encoder.stop_ids:
                 return [token]
         return []

@@ -11,13 +11,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample as MetricSample
 
 from blockdraft.config import CPU_DEFAULTS, Sampling
-from blockdraft.console import progress
+from blockdraft.console import note, progress
 from blockdraft.data.server import Server, sampling_fields
+from blockdraft.data.unanswered import Failures, Unanswered
 from blockdraft.errors import InputError
 from blockdraft.eval.acceptance import ratio
 from blockdraft.eval.figures import mean_length
 from blockdraft.eval.lookup import replay_lookup
 from blockdraft.eval.results import Baseline, ServedRound
+from blockdraft.sources.example import Skips
 from blockdraft.target.chat import Chat
 
 COUNTER_PREFIXES = ("vllm:spec_", "llamacpp:spec_", "sglang:spec_")
@@ -33,7 +35,7 @@ Counters = Counter[tuple[str, int]]  # by name and position
 
 
 class Round(NamedTuple):
-    replies: list[Any]
+    replies: list[Any]  # one for each prompt, which may be `Unanswered`
     figures: ServedRound
 
 
@@ -85,6 +87,19 @@ def uncached(bodies: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return [body | own for body in bodies]
 
 
+def answered(replies: list[Any]) -> list[Any]:
+    """The others are skipped aloud."""
+    places = (f"prompt {number}" for number in range(1, len(replies) + 1))
+    missed = [pair for pair in zip(places, replies, strict=True) if isinstance(pair[1], Unanswered)]
+    Failures(len(replies) - len(missed), missed).stop_if_most(is_end=True)
+    skips = Skips()
+    for where, failure in missed:
+        skips.add(failure.place(where), failure.reason)
+    for reason, count in skips.counts.items():
+        note(f"Skipped {count:,} as {reason}.")
+    return [reply for reply in replies if not isinstance(reply, Unanswered)]
+
+
 def served_round(server: Server, bodies: Sequence[dict[str, Any]], concurrency: int) -> Round:
     (warm_up,) = uncached(bodies[:1])
     server.complete(warm_up | {"max_tokens": min(3, warm_up["max_tokens"])})
@@ -98,8 +113,9 @@ def served_round(server: Server, bodies: Sequence[dict[str, Any]], concurrency: 
     seconds = time.perf_counter() - begun
     counted = read_counters(server)
     counted.subtract(before)
+    answers = answered(replies)
     try:
-        tokens = sum(int(reply["usage"]["completion_tokens"]) for reply in replies)
+        tokens = sum(int(reply["usage"]["completion_tokens"]) for reply in answers)
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{server.url} does not count its tokens under `usage`. Check --server."
@@ -110,12 +126,12 @@ def served_round(server: Server, bodies: Sequence[dict[str, Any]], concurrency: 
         produced = passes + counted[ACCEPTED, 0]
     else:
         passes = counted[VERIFICATIONS, 0]
-        produced = tokens - len(replies)  # each prefill gave one
+        produced = tokens - len(answers)  # each prefill gave one
     positions = [position for name, position in counted if name == ACCEPTED_AT]
     guesses = range(1 + max(positions, default=-1))
     figures: ServedRound = {
         "concurrency": concurrency,
-        "prompts": len(replies),
+        "prompts": len(answers),
         "tokens": tokens,
         "target_passes": passes or None,
         "acceptance_length": ratio(produced, passes),
@@ -130,7 +146,7 @@ def lookup_on(served: Round, prompts: list[list[int]], chat: Chat) -> Baseline:
     guesses = len(served.figures["acceptance_by_position"]) or CPU_DEFAULTS.block_size - 1
     passes = []
     for prompt, reply in zip(prompts, served.replies, strict=True):
-        with suppress(LookupError, TypeError, AttributeError):  # a reply without its text
+        with suppress(LookupError, TypeError, AttributeError):  # no answer, or no text
             passes.append(replay_lookup(prompt, chat.encode(reply["choices"][0]["text"]), guesses))
     length, bounds = mean_length(passes, [1.0] * len(passes))
     own = served.figures["acceptance_length"]
