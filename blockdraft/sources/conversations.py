@@ -5,23 +5,38 @@ import json
 import re
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from blockdraft.config import ColumnSettings
 from blockdraft.files import digest
+from blockdraft.sources.content import text_of
 from blockdraft.sources.example import Conversation, first_user_message
-from blockdraft.sources.logged_sampling import logged_sampling
-from blockdraft.sources.messages import (
+from blockdraft.sources.fields import (
     Fields,
     fields_of,
+    first_object,
     has_any,
-    messages_of,
     normalize_name,
-    text_of,
-    tools_of,
+    object_in,
+    objects_in,
 )
+from blockdraft.sources.logged_sampling import logged_sampling
+from blockdraft.sources.messages import messages_of
 from blockdraft.sources.records import TOO_DEEP, as_json
-from blockdraft.sources.responses import CUT_SHORT, check_succeeded, is_response, logged_answer
+from blockdraft.sources.request_options import offered_tools, template_variables
+from blockdraft.sources.responses import (
+    CUT_SHORT,
+    check_known_stream,
+    check_succeeded,
+    is_envelope,
+    is_response,
+    logged_answer,
+    stream_chunks,
+)
+from blockdraft.sources.shapes import gemini, openai_completions, openai_responses
+from blockdraft.sources.shapes.envelopes import plain_record
+from blockdraft.sources.shapes.traces import request_body, turns_in
 from blockdraft.sources.text_files import is_too_deep, parse_if_json
 from blockdraft.target.chat import Message, Refused
 
@@ -30,6 +45,9 @@ PROMPT_COLUMNS = (*LIST_COLUMNS, "prompt", "instruction", "question", "problem",
 ANSWER_COLUMNS = ("completion", "response", "output", "answer")
 REQUEST_COLUMNS = ("request", "body", "request_body")
 SESSION_COLUMNS = ("session_id", "conversation_id", "thread_id")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+ENDPOINT_COLUMNS = ("url", "path", "endpoint", "request_path")
+WITHOUT_TEXT = ("/embeddings", "/moderations", "/count_tokens", "/tokenize")
 TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 MAX_LITERAL = 2**20  # characters; Python's parser is slow
 
@@ -45,14 +63,17 @@ def find_column(names: Iterable[str], asked: str | None, known: tuple[str, ...])
     return next((name for name in wanted if name in present), None)
 
 
+def nested_request(fields: Fields) -> Fields:
+    values = (parse_if_json(fields[key]) for key in REQUEST_COLUMNS if key in fields)
+    return next((fields_of(value) for value in values if isinstance(value, dict)), {})
+
+
 def request_in(fields: Fields) -> Fields:
     """The body of a logged request. Empty for any other record."""
-    for key in REQUEST_COLUMNS:
-        value = parse_if_json(fields.get(key))
-        if isinstance(value, dict):
-            request = fields_of(value)
-            return request | request_in(request)  # an HTTP log nests the body in the request
-    return {}
+    request: Fields = {}
+    while fields := nested_request(fields):  # an HTTP log nests the body in the request
+        request |= fields
+    return request | object_in(request.get("extra_body"))  # an argument of OpenAI's client
 
 
 def follow_path(value: Any, path: list[str]) -> Any:
@@ -89,14 +110,18 @@ def parse_turns(prompt: Any, column: str) -> Any:
     if not isinstance(prompt, str):
         return prompt
     looks_like_turns = TURNS_AS_TEXT.match(prompt)
-    if not looks_like_turns and column not in LIST_COLUMNS:
+    if not looks_like_turns and column not in (*LIST_COLUMNS, "input"):
         return prompt
     parsed = parse_if_json(prompt)
     if isinstance(parsed, str):
         parsed = parse_if_python_list(parsed)
-    if isinstance(parsed, str) and looks_like_turns and column in LIST_COLUMNS:
+    if column not in LIST_COLUMNS:  # where other JSON is what the user asks about
+        return turns_in(parsed) or prompt
+    if isinstance(parsed, str) and looks_like_turns:
         raise Refused(f"its {column} are not valid JSON")
-    return parsed if isinstance(parsed, list) else prompt
+    if isinstance(parsed, dict):
+        raise Refused(f"its {column} have an unknown shape")
+    return parsed
 
 
 def alpaca_history(fields: Fields) -> list[Message]:
@@ -117,35 +142,64 @@ def text_prompt_messages(prompt: Any, fields: Fields, column: str) -> list[Messa
     text = text_of(prompt)
     if column == "instruction" and fields.get("input"):
         text += "\n\n" + text_of(fields["input"])
+    context = fields.get("context")
+    if column in ("instruction", "question") and isinstance(context, str) and context.strip():
+        text += "\n\n" + context
     return [*alpaca_history(fields), {"role": "user", "content": text}]
 
 
-def prompt_messages(fields: Fields, column: str) -> list[Message]:
+def responses_messages(items: list[Any], instructions: Any) -> list[Message]:
+    return messages_of(openai_responses.with_one_system_turn(instructions, objects_in(items)))
+
+
+def prompt_messages(fields: Fields, column: str, is_request: bool) -> list[Message]:
     prompt = parse_turns(fields[column], column)
+    instructions = fields.get("instructions") if column == "input" else None  # the Responses API
+    system = next((fields[key] for key in SYSTEM_COLUMNS if fields.get(key)), None)
     if not isinstance(prompt, list):
         messages = text_prompt_messages(prompt, fields, column)
     elif prompt and isinstance(prompt[0], dict):
-        messages = messages_of(prompt)
+        if column == "input" and (is_request or instructions or "type" in first_object(prompt)):
+            messages = responses_messages(prompt, instructions)
+        else:
+            messages = messages_of(prompt)
+    elif turns := turns_in(prompt):
+        messages = messages_of(turns)
     elif not prompt or isinstance(prompt[0], int | float | list):  # nothing, or token ids
         raise Refused("its prompt is not text")
     else:
         # A list of questions. The later ones follow answers that the file does not hold.
         messages = text_prompt_messages(prompt[0], fields, column)
 
-    system = fields.get("system")
-    if not system and column == "input":  # the Responses API
-        system = fields.get("instructions")
-    if system and messages[0]["role"] != "system":
+    system = system or instructions
+    if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": text_of(system)})
     return messages
 
 
-def answer_value(fields: Fields, asked: str | None) -> Any:
-    """The answer's column. JSON text in it is parsed only if it is a server's response."""
-    column = find_column(fields, asked, (*ANSWER_COLUMNS, "response_body"))
-    answer = fields.get(column or "")
+def completion_messages(fields: Fields) -> list[Message]:
+    prompt = fields["prompt"]
+    if isinstance(prompt, list) and len(prompt) == 1:
+        (prompt,) = prompt
+    if not isinstance(prompt, str):
+        raise Refused("its prompt is not text")
+    return [{"role": "user", "content": prompt}]
+
+
+def answer_column(fields: Fields, asked: str | None) -> str:
+    return find_column(fields, asked, (*ANSWER_COLUMNS, "response_body")) or ""
+
+
+def answer_value(fields: Fields, asked: str | None, is_log: bool) -> Any:
+    """The answer's column. JSON text in it is parsed only if a server has wrapped the answer."""
+    column = answer_column(fields, asked)
+    answer = fields.get(column)
+    if is_log:
+        check_known_stream(answer)
     parsed = parse_if_json(answer)
-    return parsed if is_response(parsed) else answer
+    if column == "response_body" or is_response(parsed) or (is_log and is_envelope(parsed)):
+        return parsed
+    return answer
 
 
 def append_answer(messages: list[Message], answer: Message) -> None:
@@ -156,12 +210,31 @@ def append_answer(messages: list[Message], answer: Message) -> None:
     messages.append(answer)
 
 
-def check_replayable(fields: Fields) -> None:
-    endpoint = str(fields.get("url", fields.get("path")))
-    if endpoint.endswith(("/embeddings", "/moderations")):
+def endpoint_of(fields: Fields) -> str:
+    url = next((fields[key] for key in ENDPOINT_COLUMNS if key in fields), "")
+    return str(url).partition("?")[0].rstrip("/")
+
+
+def check_replayable(fields: Fields, is_request: bool) -> None:
+    if endpoint_of(fields).endswith(WITHOUT_TEXT):
         raise Refused("it asks for no text")
     if fields.get("previous_response_id"):
         raise Refused("its history is on the server, under previous_response_id")
+    stored = fields.get("conversation")
+    stored = stored.get("id") if isinstance(stored, dict) else stored
+    if "input" in fields and isinstance(stored, str) and stored.startswith("conv_"):
+        raise Refused("its history is on the server, under conversation")
+    if is_request and fields.get("chat_template"):
+        raise Refused("it brings a chat template of its own")
+
+
+def is_completion(fields: Fields, answer: Any, is_body: bool) -> bool:
+    if turns_in(fields["prompt"]):
+        return False
+    response = (
+        fields_of(answer) if isinstance(answer, dict) else first_object(stream_chunks(answer))
+    )
+    return openai_completions.is_completion(fields, endpoint_of(fields), response, is_body)
 
 
 def session_id(fields: Fields) -> str | None:
@@ -171,9 +244,28 @@ def session_id(fields: Fields) -> str | None:
     return None
 
 
-def template_variables(fields: Fields) -> dict[str, Any] | None:
-    variables = parse_if_json(fields.get("chat_template_kwargs"))
-    return variables if isinstance(variables, dict) and variables else None
+def unwrapped(record: Fields, columns: ColumnSettings) -> tuple[Fields, ColumnSettings]:
+    """A record of any tool as a plain request or chat, and the columns that still apply to that."""
+    named = normalize_name(columns.prompt_column or "input")
+    if named in ("input", "messages"):
+        plain = plain_record(record)
+    elif body := request_body(record.get(named)):
+        plain = {key: value for key, value in record.items() if key != named} | {"request": body}
+    else:
+        plain = None
+    if plain is None:
+        return record, columns
+    answer = find_column(plain, columns.answer_column, ())
+    return fields_of(plain), replace(columns, prompt_column=None, answer_column=answer)
+
+
+def add_logged_answer(messages: list[Message], answer: Any, fields: Fields) -> bool:
+    """Returns whether the answer was cut short."""
+    message, cut = logged_answer(answer)
+    if fields.get("echo") is True:  # the server has put the prompt's end before the answer
+        message["content"] = message["content"].removeprefix(messages[-1]["content"])
+    append_answer(messages, message)
+    return cut
 
 
 def conversation_of(
@@ -184,39 +276,52 @@ def conversation_of(
         raise Refused(TOO_DEEP)
     if isinstance(record, str | list):
         record = {columns.prompt_column or "prompt": record}
-    outer = fields_of(record)
+    logged = fields_of(record)
+    outer, columns = unwrapped(logged, columns)
     request = request_in(outer)
     fields = outer | request
-    answer = answer_value(fields, columns.answer_column)
-    is_request = bool(request) or is_response(answer)
+    if gemini.is_request(fields):
+        fields |= fields_of(gemini.chat_request(fields))
     column = find_column(fields, columns.prompt_column, PROMPT_COLUMNS)
     if column is None:
         raise NoPrompt("it has no prompt")
+    if column == "input":
+        fields[column] = parse_turns(fields[column], column)
+    is_log = bool(request) or column == "messages" or bool(turns_in(fields.get("input")))
+    answer = answer_value(fields, columns.answer_column, is_log)
+    is_request = bool(request) or is_response(answer)
     # Only a log's status counts. In a dataset, an `error` may be what the prompt asks about.
     if is_request or column == "messages" or has_any(outer, "status_code", "response"):
         check_succeeded(outer)
-    check_replayable(fields)
+    check_replayable(fields, is_request)
 
-    messages = prompt_messages(fields, column)
+    is_raw = column == "prompt" and is_completion(fields, answer, is_body=bool(request))
+    suffix = openai_completions.suffix_of(fields) if is_raw else None
+    if is_raw:
+        messages = completion_messages(fields)
+    else:
+        messages = prompt_messages(fields, column, is_request)
     opening = first_user_message(messages)
     if not opening.strip():
         raise Refused("its prompt is empty")
     cut = normalize_name(outer.get("finish_reason")) in CUT_SHORT
     has_answer = answer not in (None, "", [])
     if has_answer and (is_request or messages[-1]["role"] != "assistant"):
-        logged = logged_answer(answer)
-        append_answer(messages, logged.message)
-        cut = cut or logged.cut
+        cut = add_logged_answer(messages, answer, fields) or cut
+    elif fields.get("continue_final_message") is True and messages[-1]["role"] == "assistant":
+        cut = True  # only the start of the answer is known
     # Logs repeat a session's history in each request, so its opening can stand for its id.
     session = session_id(fields) or opening
     return Conversation(
         messages=messages,
         where=where,
         group=digest(session),
-        tools=tools_of(fields),
+        tools=offered_tools(fields),
         cut=cut,
         variables=template_variables(fields),
         is_request=is_request,
-        label=group_by and value_at(fields, group_by),
+        label=group_by and (value_at(fields, group_by) or value_at(logged, group_by)),
         sampling=logged_sampling(fields),
+        is_completion=is_raw,
+        suffix=suffix,
     )

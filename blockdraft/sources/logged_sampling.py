@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from blockdraft.config import Sampling, flag
 from blockdraft.console import note
 from blockdraft.sources.example import Conversation
-from blockdraft.sources.messages import Fields
+from blockdraft.sources.fields import Fields
 
 # A request's key, and our setting of the same meaning.
 SETTINGS = {
@@ -23,7 +23,14 @@ SETTINGS = {
     "max_completion_tokens": "max_new_tokens",
     "max_output_tokens": "max_new_tokens",
 }
-WITHOUT_SETTING = ("stop", "frequency_penalty", "presence_penalty", "logit_bias", "response_format")
+WITHOUT_SETTING = (
+    "stop",
+    "stop_sequences",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "response_format",
+)
 SET = "set"  # in place of a value that may be the user's text
 
 

@@ -1,11 +1,41 @@
 """Messages, tool calls and tools, as logs and datasets spell them, to OpenAI's chat format."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
+from blockdraft.sources.content import REASONING_KEYS, split_content, text_of
+from blockdraft.sources.fields import (
+    Fields,
+    as_list,
+    fields_of,
+    has_any,
+    kind_of,
+    normalize_name,
+    objects_in,
+)
+from blockdraft.sources.shapes import (
+    anthropic,
+    bedrock,
+    gemini,
+    genai,
+    langchain,
+    openai_responses,
+    swe_agent,
+)
+from blockdraft.sources.shapes.openai_chat import function_tool, tool_call
 from blockdraft.sources.text_files import parse_if_json
 from blockdraft.target.chat import Message, Refused
 
-Fields = dict[str, Any]
+__all__ = [
+    "Fields",
+    "fields_of",
+    "has_any",
+    "message_of",
+    "messages_of",
+    "normalize_name",
+    "tools_of",
+]
 
 ROLES = {
     "system": "system",
@@ -23,97 +53,66 @@ ROLES = {
     "function": "tool",
     "observation": "tool",
 }
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-# Some loggers write these in camel case, which is "toolcalls" once it is in lower case.
-SNAKE_CASE_KEYS = (
-    "conversation_id",
-    "custom_id",
-    "finish_reason",
-    "function_call",
-    "reasoning_content",
-    "session_id",
-    "status_code",
-    "thread_id",
-    "tool_call_id",
-    "tool_calls",
+CONTENT_KEYS = ("content", "value", "refusal", "text", "message", "system_prompt")
+# A turn that has only these is truly empty. With any other key, its text may be under that.
+KEYS_WITHOUT_TEXT = ("role", "from", "name", "id", "type", "status", "tool_call_id", "weight")
+# Tools that only the API's maker runs. vLLM and SGLang show them to no template.
+BUILT_IN_TOOL = re.compile(
+    r"(web_search|file_search|tool_search|code_interpreter|image_generation|computer|mcp).*"
+    r"|namespace|local_shell|shell|apply_patch|\w+_\d{8}"
 )
-TO_SNAKE_CASE = {key.replace("_", ""): key for key in SNAKE_CASE_KEYS}
-
-
-def normalize_name(name: object) -> str:
-    lowered = str(name).strip().lower()
-    return TO_SNAKE_CASE.get(lowered, lowered)
-
-
-def fields_of(record: Any) -> Fields:
-    """An object's fields under their normalized names, without the null ones."""
-    if not isinstance(record, dict):
-        raise Refused("an object was expected")
-    return {normalize_name(key): value for key, value in record.items() if value is not None}
-
-
-def has_any(fields: Fields, *keys: str) -> bool:
-    return any(key in fields for key in keys)
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def split_content(content: Any) -> tuple[str, str]:
-    """The text and the reasoning of a message's content, which is a string or a list of parts."""
-    if isinstance(content, str | int | float):
-        return str(content), ""
-    if not isinstance(content, list | dict):
-        raise Refused("its content is not text")
-    texts: list[str] = []
-    thoughts: list[str] = []
-    for each in as_list(content):
-        part = {"text": each} if isinstance(each, str) else fields_of(each)
-        kind = normalize_name(part.get("type", "text"))
-        text = part.get("text", part.get(kind))
-        if kind in REASONING_KEYS:
-            thoughts.append(text_of(text or ""))
-        elif isinstance(text, str) and ("text" in part or kind == "refusal"):
-            texts.append(text)
-        else:
-            raise Refused(f"its content is not text (a part of type {kind:.40})")
-    return "\n".join(texts), "\n".join(thoughts)
-
-
-def text_of(content: Any) -> str:
-    return split_content(content)[0]
 
 
 def tool_call_of(record: Any) -> Fields:
     call = fields_of(record)
-    if "function" not in call:
+    if "custom" in call:
+        custom = fields_of(call["custom"])
+        call = tool_call(call.get("id"), custom.get("name"), {"input": custom.get("input", "")})
+    elif "function" not in call and "args" in call:
+        call = tool_call(call.get("id"), call.get("name"), call["args"])
+    elif "function" not in call:
         call = {"type": "function", "function": call}
     function = fields_of(call["function"])
+    if "name" not in function:
+        raise Refused("a tool call has an unknown shape")
     # Logs hold the arguments as a JSON string, and servers parse it before the chat template.
     function["arguments"] = parse_if_json(function.get("arguments") or {})
     call["function"] = function
     call.pop("index", None)  # only streams have it
-    return call
+    return fields_of(call)
+
+
+def chat_tools(tool: Fields, is_legacy: bool) -> list[Fields]:
+    kind = kind_of(tool)
+    if "function" in tool:
+        return [tool | {"function": fields_of(tool["function"])}]
+    if "input_schema" in tool:
+        return [anthropic.chat_tool(tool)]
+    if "function_declarations" in tool:
+        return gemini.chat_tools(tool)
+    if kind == "custom":
+        return [openai_responses.custom_tool(fields_of(tool.get("custom", tool)))]
+    if "name" in tool and (is_legacy or kind == "function"):
+        # The legacy `functions` and the Responses API do not nest the definition.
+        return [function_tool({key: value for key, value in tool.items() if key != "type"})]
+    return [] if BUILT_IN_TOOL.fullmatch(kind) else [tool]
 
 
 def tools_of(fields: Fields) -> list[Any] | None:
     """A request's tools. The keys within their parameters are the user's, and keep their case."""
     definitions = parse_if_json(fields.get("tools") or fields.get("functions"))
     if not isinstance(definitions, list):
-        return None
-    is_legacy = "tools" not in fields
+        return bedrock.chat_tools(fields.get("toolconfig")) or None
     tools = []
     for definition in definitions:
-        tool = fields_of(parse_if_json(definition))
-        if "function" in tool:
-            tool["function"] = fields_of(tool["function"])
-        elif "name" in tool and (is_legacy or tool.get("type") == "function"):
-            # The legacy `functions` and the Responses API do not nest the definition.
-            function = {key: value for key, value in tool.items() if key != "type"}
-            tool = {"type": "function", "function": function}
-        tools.append(tool)
+        tools += chat_tools(fields_of(parse_if_json(definition)), is_legacy="tools" not in fields)
     return tools or None
+
+
+def check_truly_empty(fields: Fields) -> None:
+    for key, value in fields.items():
+        if key not in KEYS_WITHOUT_TEXT and value and isinstance(value, str | list | dict):
+            raise Refused(f"a turn has no content, but the unknown key {key!r:.40}")
 
 
 def message_of(record: Any) -> Message:
@@ -121,8 +120,10 @@ def message_of(record: Any) -> Message:
     fields = fields_of(record)
     role = normalize_name(fields.get("role", fields.get("from")))
     if role not in ROLES:
+        if "type" in fields and not has_any(fields, "role", "from"):
+            raise Refused(f"it has an item of the unknown type {kind_of(fields)!r:.40}")
         raise Refused(f"it has the unknown role {role!r:.40}")
-    content = next((fields[key] for key in ("content", "value", "refusal") if key in fields), "")
+    content = next((fields[key] for key in CONTENT_KEYS if fields.get(key, "") != ""), "")
     text, reasoning = split_content(content)
     if role == "function_call":  # ShareGPT holds the call as the message's text
         calls = parse_if_json(text)
@@ -142,44 +143,44 @@ def message_of(record: Any) -> Message:
         message["reasoning_content"] = reasoning
     if calls:
         message["tool_calls"] = [tool_call_of(call) for call in as_list(calls)]
+    if not (reasoning or calls or has_any(fields, *CONTENT_KEYS)):
+        check_truly_empty(fields)
     return message
 
 
-def item_of(record: Any) -> tuple[Message, bool]:
-    """A message or an item of the Responses API, and whether it is only a fragment of a turn."""
-    item = fields_of(record)
-    kind = None if "role" in item else normalize_name(item.get("type"))
-    if kind == "reasoning":
-        reasoning = text_of(item.get("content") or item.get("summary") or "")
-        return message_of({"role": "assistant", "reasoning": reasoning}), True
-    if kind == "function_call":
-        function = {"name": item.get("name"), "arguments": item.get("arguments")}
-        call = {"id": item.get("call_id"), "type": "function", "function": function}
-        return message_of({"role": "assistant", "tool_calls": [call]}), True
-    if kind == "function_call_output":
-        item = {"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")}
-    return message_of(item), False
+def in_chat_spelling(fields: Fields) -> list[Fields]:
+    """A message of any API. One that holds the results of tool calls becomes several."""
+    if openai_responses.is_item(fields):
+        return openai_responses.chat_messages(fields)
+    if swe_agent.is_exit(fields):
+        return []
+    if langchain.is_message(fields):
+        return [langchain.chat_message(fields)]
+    if "parts" in fields and not fields.get("content"):
+        if not fields["parts"] and normalize_name(fields.get("role")) == "user":
+            raise Refused("the log leaves out its text")
+        api = genai if genai.has_typed_parts(fields) else gemini
+        return api.chat_messages(fields)
+    if bedrock.has_converse_blocks(fields):
+        return anthropic.chat_messages(bedrock.anthropic_message(fields))
+    if anthropic.has_tool_blocks(fields):
+        return anthropic.chat_messages(fields)
+    return [fields]
 
 
-def extend_message(message: Message, fragment: Message) -> None:
-    for key, value in fragment.items():
-        if key in message and key in ("content", "reasoning_content", "tool_calls"):
-            message[key] += value
+def items_in(records: list[Any]) -> Iterator[Fields]:
+    for record in records:
+        fields = fields_of(record)
+        if fields.get("object") == "response":  # mini-swe-agent keeps whole responses
+            yield from objects_in(fields.get("output"))
         else:
-            message[key] = value
+            yield fields
 
 
 def messages_of(records: list[Any]) -> list[Message]:
-    """The Responses API lists a turn's reasoning, text and calls apart. They become one message."""
-    messages: list[Message] = []
-    follows_fragment = False
-    for record in records:
-        message, is_fragment = item_of(record)
-        previous_role = messages[-1]["role"] if messages else None
-        both_assistant = previous_role == "assistant" and message["role"] == "assistant"
-        if both_assistant and (is_fragment or follows_fragment):
-            extend_message(messages[-1], message)
-        else:
-            messages.append(message)
-        follows_fragment = is_fragment
+    """Messages in any API's spelling, in that of the chat API."""
+    items = list(items_in(records))
+    messages = [message_of(each) for item in items for each in in_chat_spelling(item)]
+    if any(openai_responses.is_item(item) or kind_of(item) == "message" for item in items):
+        return list(openai_responses.join_turns(messages))
     return messages

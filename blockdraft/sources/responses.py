@@ -3,26 +3,52 @@
 import re
 from typing import Any, NamedTuple
 
-from blockdraft.sources.messages import (
-    REASONING_KEYS,
+from blockdraft.sources.fields import (
     Fields,
     fields_of,
+    first_object,
     has_any,
-    message_of,
-    messages_of,
+    kind_of,
     normalize_name,
-    text_of,
+    object_in,
+    objects_in,
+)
+from blockdraft.sources.messages import messages_of
+from blockdraft.sources.shapes import (
+    anthropic,
+    bedrock,
+    gemini,
+    langchain,
+    openai_chat,
+    openai_responses,
 )
 from blockdraft.sources.text_files import parse_if_json
 from blockdraft.target.chat import Message, Refused
 
 FAILED = "the request failed"
-STATUS_KEYS = ("status_code", "status", "http_status")
+NO_ANSWER = "its response holds no answer"
+STATUS_KEYS = ("status_code", "status", "http_status", "response_status", "response_status_code")
 FAILED_STATUSES = ("error", "failed", "failure", "cancelled", "canceled", "timeout")
 HTTP_ERROR = re.compile(r"[45]\d\d\b")
 NO_ERROR = ("none", "null", "nan", "false", "0", "-", "{}")  # as tables and typed logs spell it
 SERVER_SENT_EVENTS = re.compile(r"\s*+((:|event:|id:).*\n\s*+)*+data: ?\{")
-CUT_SHORT = ("length", "content_filter")  # finish reasons
+REASON_KEYS = ("finish_reason", "stop_reason", "done_reason")
+# The reasons of every API for an answer that ended before the model wrote its end token.
+CUT_SHORT = (
+    "length",
+    "max_tokens",
+    "model_context_window_exceeded",
+    "stop_sequence",
+    "pause_turn",
+    "content_filter",
+    "content_filtered",
+    "guardrail_intervened",
+    "refusal",
+    "safety",
+    "recitation",
+)
+# Servers write these around an answer, and a model that is asked for JSON hardly does.
+ENVELOPE_KEYS = (*REASON_KEYS, "generations", "generated_text", "meta_info", "usagemetadata")
 
 
 class LoggedAnswer(NamedTuple):
@@ -37,8 +63,8 @@ def is_error(value: Any) -> bool:
 
 
 def check_succeeded(fields: Fields) -> None:
-    for key in STATUS_KEYS:
-        status = normalize_name(fields.get(key, ""))
+    for key in fields.keys() & STATUS_KEYS:
+        status = normalize_name(fields[key])
         if status in FAILED_STATUSES or HTTP_ERROR.match(status):
             raise Refused(FAILED)
     if is_error(fields.get("error")):
@@ -58,18 +84,33 @@ def is_response(value: Any) -> bool:
         return True
     if fields.get("object") in ("response", "error"):
         return True
-    return "status_code" in fields and "body" in fields
+    if anthropic.is_message(fields) or gemini.is_response(fields):
+        return True
+    return bedrock.is_converse_response(fields) or ("status_code" in fields and "body" in fields)
 
 
-def first_object(value: Any) -> Fields:
-    """The fields of a list's first item. Empty for anything but a list of objects."""
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return fields_of(value[0])
-    return {}
+def is_answer_turn(fields: Fields) -> bool:
+    if normalize_name(fields.get("role")) in ("assistant", "model"):
+        return has_any(fields, "content", "parts", "tool_calls", "function_call")
+    is_item = openai_responses.is_item(fields) and has_any(fields, "id", "call_id")
+    return is_item or (langchain.is_message(fields) and langchain.type_name(fields) == "ai")
 
 
-def objects_in(value: Any) -> list[Fields]:
-    return [fields_of(item) for item in value] if isinstance(value, list) else []
+def is_envelope(value: Any) -> bool:
+    """Whether the JSON that a log holds for a response wraps the answer, in any shape."""
+    fields = fields_of(value) if isinstance(value, dict) else first_object(value)
+    if is_answer_turn(fields) or is_answer_turn(object_in(fields.get("message"))):
+        return True
+    if is_answer_turn(first_object(fields.get("output"))):
+        return True
+    counts_tokens = any("token" in key for key in object_in(fields.get("usage")))
+    return counts_tokens or has_any(fields, *ENVELOPE_KEYS)
+
+
+def is_chunk(fields: Fields) -> bool:
+    if has_any(fields, "choices", "error") or gemini.is_response(fields):
+        return True
+    return anthropic.is_event(fields) or openai_responses.is_event(fields)
 
 
 def stream_chunks(response: Any) -> list[Any] | None:
@@ -78,38 +119,9 @@ def stream_chunks(response: Any) -> list[Any] | None:
         lines = response.split("\n")
         payloads = [parse_if_json(line.strip().removeprefix("data:")) for line in lines]
         response = [payload for payload in payloads if isinstance(payload, dict)]
-    return response if has_any(first_object(response), "choices", "error") else None
-
-
-def add_call_delta(calls: dict[str, Fields], delta: Fields) -> None:
-    """A streamed tool call arrives in pieces that share an index."""
-    index = str(delta.get("index"))
-    if index not in calls:
-        calls[index] = {"id": delta.get("id"), "type": "function", "function": {}}
-    function = calls[index]["function"]
-    for key, text in fields_of(delta.get("function", {})).items():
-        function[key] = function.get(key, "") + text_of(text)
-
-
-def join_chunks(chunks: list[Any]) -> Fields:
-    """A stream's first choice, as a response that was not streamed would hold it."""
-    texts: dict[str, list[str]] = {key: [] for key in ("content", *REASONING_KEYS)}
-    calls: dict[str, Fields] = {}
-    finish_reason = "length"  # a stream that never gives one was cut short
-    for chunk in objects_in(chunks):
-        check_succeeded(chunk)
-        for choice in objects_in(chunk.get("choices")):
-            if choice.get("index"):  # a further sample of a request with n > 1
-                continue
-            delta = fields_of(choice.get("delta", {"content": choice.get("text")}))
-            finish_reason = choice.get("finish_reason", finish_reason)
-            for key, pieces in texts.items():
-                pieces.append(text_of(delta.get(key, "")))
-            for call_delta in objects_in(delta.get("tool_calls")):
-                add_call_delta(calls, call_delta)
-    message: Fields = {key: "".join(pieces) for key, pieces in texts.items()}
-    message["tool_calls"] = list(calls.values())
-    return {"message": message, "finish_reason": finish_reason}
+    elif {"event", "data"} <= first_object(response).keys():  # as a client of events lists them
+        response = [object_in(object_in(event).get("data")) for event in response]
+    return response if is_chunk(first_object(response)) else None
 
 
 def logged_answer(response: Any) -> LoggedAnswer:
@@ -117,32 +129,92 @@ def logged_answer(response: Any) -> LoggedAnswer:
     if isinstance(response, dict):
         return answer_in_object(fields_of(response))
     if chunks := stream_chunks(response):
-        return answer_in_choice(join_chunks(chunks))
-    if has_any(first_object(response), "role", "from"):
-        return LoggedAnswer(message_of(response[0]))
-    return LoggedAnswer(message_of({"role": "assistant", "content": response}))
+        return answer_in_stream(objects_in(chunks))
+    first = first_object(response)
+    if openai_responses.is_item(first) or kind_of(first) == "message":
+        return answer_in_object({"output": response})
+    if has_any(first, "role", "from", "message") or langchain.is_message(first):
+        return answer_in_object(first)
+    return answer_in_choice({"text": response})
+
+
+def answer_in_stream(chunks: list[Fields]) -> LoggedAnswer:
+    for chunk in chunks:
+        if kind_of(chunk) == "error":
+            raise Refused(FAILED)
+        check_succeeded(chunk)
+    if anthropic.is_event(chunks[0]):
+        return answer_in_object(anthropic.join_events(chunks))
+    if openai_responses.is_event(chunks[0]):
+        return answer_in_object(openai_responses.join_events(chunks))
+    if gemini.is_response(chunks[0]):
+        return answer_in_choice(gemini.join_candidates(chunks, is_stream=True))
+    return answer_in_choice(openai_chat.join_chunks(chunks))
 
 
 def answer_in_object(fields: Fields) -> LoggedAnswer:
     check_succeeded(fields)
     if "body" in fields:  # of a batch, or of an HTTP log
-        return logged_answer(parse_if_json(fields["body"]))
+        return answer_in_body(fields["body"])
     if choices := objects_in(fields.get("choices")):
         return answer_in_choice(choices[0])
+    if gemini.is_response(fields):
+        return answer_in_choice(gemini.join_candidates([fields], is_stream=False))
+    if bedrock.is_converse_response(fields):
+        return answer_in_choice(fields | object_in(fields["output"]))
+    if "generations" in fields:
+        return answer_in_choice(langchain.first_generation(fields))
+    if langchain.is_message(fields):
+        return answer_in_choice(langchain.choice_of(fields))
+    is_incomplete = fields.get("status") == "incomplete"
+    if openai_responses.is_item(fields):
+        return LoggedAnswer(answer_turn([fields]), is_incomplete)
     output = fields.get("output")  # of the Responses API
     if isinstance(output, list) and output:
-        return LoggedAnswer(messages_of(output)[0], cut=fields.get("status") == "incomplete")
+        is_incomplete = is_incomplete or object_in(output[-1]).get("status") == "incomplete"
+        return LoggedAnswer(answer_turn(output), is_incomplete)
     if isinstance(fields.get("message"), dict):
+        if fields.get("done") is False:
+            raise Refused("its response is a piece of a stream")
         return answer_in_choice(fields)
-    if has_any(fields, "content", "tool_calls", "value"):
-        return answer_in_choice({"message": fields})
-    raise Refused("its response holds no answer")
+    if has_any(fields, "content", "tool_calls", "function_call", "value", "parts", "role", "from"):
+        answer = answer_in_choice(fields | {"message": fields})
+        return LoggedAnswer(answer.message, answer.cut or is_incomplete)
+    if "done" in fields and "response" in fields:  # Ollama's generate API
+        return answer_in_choice(fields | {"text": fields["response"]})
+    raise Refused(NO_ANSWER)
+
+
+def answer_in_body(body: Any) -> LoggedAnswer:
+    check_known_stream(body)
+    return logged_answer(parse_if_json(body))
+
+
+def check_known_stream(response: Any) -> None:
+    is_stream = isinstance(response, str) and SERVER_SENT_EVENTS.match(response)
+    if is_stream and stream_chunks(response) is None:
+        raise Refused("its response is a stream of an unknown shape")
+
+
+def answer_turn(items: list[Any]) -> Message:
+    turns = messages_of(items)
+    if not turns or turns[0]["role"] != "assistant":
+        raise Refused(NO_ANSWER)
+    return turns[0]
 
 
 def answer_in_choice(choice: Fields) -> LoggedAnswer:
-    finish_reason = normalize_name(choice.get("finish_reason"))
-    if finish_reason in ("error", "abort"):
+    reason = normalize_name(next((choice[key] for key in REASON_KEYS if key in choice), ""))
+    if reason in ("error", "abort"):
         raise Refused(FAILED)
-    message = fields_of(choice.get("message", {"content": choice.get("text")}))
-    message["role"] = "assistant"
-    return LoggedAnswer(message_of(message), cut=finish_reason in CUT_SHORT)
+    if has_any(choice, "message", "delta"):
+        message = fields_of(choice.get("message", choice.get("delta")))
+    elif "text" in choice:
+        message = {"content": choice["text"]}
+    else:
+        raise Refused(NO_ANSWER)
+    # vLLM and SGLang name the stop string that ended an answer, and give a token as a number.
+    stop = choice.get("matched_stop", choice.get("stop_reason"))
+    hit_stop_string = reason == "stop" and "finish_reason" in choice and isinstance(stop, str)
+    turn = answer_turn([message | {"role": "assistant"}])
+    return LoggedAnswer(turn, cut=reason in CUT_SHORT or hit_stop_string)
