@@ -18,8 +18,10 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would otherwise obey."""
-    return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    """Spell out control characters, which a terminal would otherwise obey, and what UTF-8 cannot
+    hold: half an emoji, or a byte of a file name in another encoding."""
+    spelt = CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return spelt.encode(errors="backslashreplace").decode()
 
 
 def is_main_process() -> bool:

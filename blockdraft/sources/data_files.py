@@ -45,7 +45,8 @@ def text_records(path: Path, encoding: str, skips: Skips) -> Iterator[Record]:
         where = f"{path} line {number}"
         prompt = line.rstrip().removeprefix("\ufeff")
         is_fence = prompt.startswith("```") and (prompt == "```" or prompt[3:].isalpha())
-        if has_bad_byte(prompt):
+        is_binary = "\0" in prompt.rstrip("\0")  # or UTF-16 without its byte-order mark
+        if is_binary or has_bad_byte(prompt):
             skips.add(where, NOT_UTF8)
         elif prompt and not is_fence:
             yield Record(where, {"prompt": prompt})

@@ -26,6 +26,7 @@ from blockdraft.sources.text_files import (
 
 DELIMITERS = ",;\t|"
 HEADER_ROWS = 20  # a title may stand above the header
+LONGEST_NAME = 500  # of a column
 CODE_FENCE = ["```"]  # the row that closes a table pasted from Markdown
 
 Row = tuple[str, list[str]]  # its place and its cells
@@ -80,7 +81,8 @@ def row_records(
     for where, cells in rows:
         if not has_text(cells) or cells == CODE_FENCE:
             continue
-        if names_in(cells) == names:  # the header again, perhaps in another order
+        is_short = max(map(len, cells)) <= LONGEST_NAME
+        if is_short and names_in(cells) == names:  # the header again, perhaps in another order
             columns = [cell.strip('\ufeff"') for cell in cells]
         elif any(map(has_bad_byte, cells)):
             skips.add(where, NOT_UTF8)
@@ -171,7 +173,7 @@ def visible_sheets(path: Path) -> Iterator[tuple[str, Iterator[list[str]]]]:
             for each in workbook.sheets_metadata:
                 if each.typ != SheetTypeEnum.WorkSheet or each.visible != SheetVisibleEnum.Visible:
                     continue
-                sheet = workbook.get_sheet_by_name(each.name)
+                sheet = workbook.get_sheet_by_name(each.name, load_merged_cells=False)
                 if sheet.start is not None:
                     yield each.name, (list(map(cell_text, row)) for row in sheet.iter_rows())
         except CalamineError as error:

@@ -15,7 +15,7 @@ from blockdraft.sources.compression import Unpacked
 MAX_RECORD = 2**26  # characters
 MAX_DEPTH = 100
 UTF8 = "utf-8-sig"  # with or without a byte-order mark
-UNICODE = ("utf-8-sig", "utf-16")
+UTF16 = "utf-16"
 WINDOWS = "cp1252"
 UNICODE_SAMPLE = 2**10  # bytes
 WINDOWS_SAMPLE = 2**23  # bytes; an English table may have its first accent far down
@@ -54,15 +54,15 @@ def encoding_of(path: Path, may_be_windows: bool = False) -> str:
     with io.BufferedReader(Unpacked(path)) as file:
         sample = file.read(WINDOWS_SAMPLE if may_be_windows else UNICODE_SAMPLE)
     # Offered Windows-1252, chardet takes it for one stray byte, and garbles the rest of the file.
-    allowed = (*UNICODE, WINDOWS) if may_be_windows and not is_mostly_utf8(sample) else UNICODE
+    default = WINDOWS if may_be_windows and not is_mostly_utf8(sample) else UTF8
     found = chardet.detect(
         sample,
-        include_encodings=allowed,
-        no_match_encoding=None,
-        empty_input_encoding=None,
+        include_encodings=(UTF8, UTF16, default),
+        no_match_encoding=default,
+        empty_input_encoding=UTF8,
         compat_names=False,
     )
-    return found["encoding"] or UTF8
+    return found["encoding"] or UTF8  # it names none for binary data
 
 
 def open_text(path: Path, errors: str = "strict") -> TextFile:
