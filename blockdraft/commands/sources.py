@@ -2,7 +2,10 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 from itertools import islice
+from typing import Any
 
 from blockdraft.config import (
     DEFAULT_LENGTH,
@@ -11,24 +14,32 @@ from blockdraft.config import (
     InspectSettings,
     Options,
     PromptSettings,
+    Sampling,
     TargetSettings,
 )
 from blockdraft.console import note, printable, working
-from blockdraft.data.encoding import encode_logged
-from blockdraft.sources.example import Conversation, Skips
+from blockdraft.data.encoding import Encoder, encode_prompt
+from blockdraft.errors import InputError
+from blockdraft.sources.example import Conversation, Example, Skips
 from blockdraft.sources.reading import read_source
 from blockdraft.sources.request_style import RequestStyle
-from blockdraft.target.chat import Chat, Refused, read_template
-from blockdraft.target.loading import load_tokenizer
+from blockdraft.target.chat import Chat, Message, Refused, read_template
+from blockdraft.target.loading import load_config, load_stop_ids, load_tokenizer
+
+OWN_ANSWER = "-- the target's own answer trains"
 
 
 def inspect(options: Options, started: float) -> None:
     settings = options[InspectSettings]
     prompts = options[PromptSettings]
     chat = None
+    encoder = None
     if target := options[TargetSettings].target:
         template = read_template(prompts.chat_template)
         chat = Chat(load_tokenizer(target), template, prompts.template_kwargs)
+        stop_ids = load_stop_ids(target, chat.tokenizer)
+        max_length = max_length_of(target, prompts.max_length)
+        encoder = Encoder(chat, stop_ids, max_length, max_new_tokens=0, sampling=Sampling())
     is_raw = chat is not None and chat.is_raw
     limit = settings.limit or (None if settings.json else INSPECT_LIMIT)
 
@@ -42,38 +53,73 @@ def inspect(options: Options, started: float) -> None:
         if settings.json:
             print(as_json(conversation))
         else:
-            print(printable(preview(conversation, chat, prompts.max_length or DEFAULT_LENGTH)))
-    if by_cut.total() == limit:
+            print(preview(conversation, encoder))
+    if settings.limit is None and by_cut.total() == limit:
         with working("Counting the rest", skips.so_far):
             by_cut.update(conversation.cut for conversation in conversations)
     count = by_cut.total()
     cut = by_cut[True]
     note(skips.summary(f"{count:,} conversations, {cut:,} of them cut short by their server"))
+    if count == settings.limit:
+        note(f"Reading stopped at --limit {count:,}.")
+
+
+def max_length_of(target: str, asked: int | None) -> int:
+    """Within the target's context, as `prepare` has it."""
+    max_length = asked or DEFAULT_LENGTH
+    with suppress(InputError):  # a tokenizer is all that `inspect` needs of a target
+        config = load_config(target).get_text_config()
+        max_length = min(max_length, getattr(config, "max_position_embeddings", None) or max_length)
+    return max_length
 
 
 def as_json(conversation: Conversation) -> str:
     extras = {"tools": conversation.tools, "chat_template_kwargs": conversation.variables}
-    present = {key: value for key, value in extras.items() if value}
+    present: dict[str, Any] = {key: value for key, value in extras.items() if value}
+    if conversation.is_completion:
+        present["completion"] = True
+    if conversation.suffix is not None:
+        present["suffix"] = conversation.suffix
     return json.dumps({"messages": conversation.messages} | present)
 
 
-def preview(conversation: Conversation, chat: Chat | None, max_length: int) -> str:
-    parts = [f"== {conversation.where}"]
-    if chat is None:
-        parts += [f"-- {m['role']}\n{m['content']}" for m in conversation.messages]
-        return "\n".join(parts)
-    for example in conversation.examples():
-        try:
-            sample = encode_logged(example, chat, max_length, {chat.tokenizer.eos_token_id})
-        except Refused as error:
-            parts.append(f"-- skipped: {error}")
-            continue
-        prompt = sample.prompt
-        answer = sample.answer
-        parts += [f"-- context, {len(prompt)} tokens", chat.tokenizer.decode(prompt)]
-        if answer:
-            parts.append(f"-- trains with --answers keep, {len(answer)} tokens")
-            parts.append(chat.tokenizer.decode(answer))
-        else:
-            parts.append("-- the target's own answer trains")
-    return "\n".join(parts)
+def preview(conversation: Conversation, encoder: Encoder | None) -> str:
+    kind = " (a completion)" if conversation.is_completion else ""
+    parts = [f"== {conversation.where}{kind}"]
+    if encoder is None:
+        for message in conversation.messages:
+            parts += message_lines(message)
+        if conversation.suffix is not None:
+            parts += ["-- suffix", conversation.suffix]
+    else:
+        for example in conversation.examples():
+            parts += token_lines(example, encoder)
+    # JSON can hold half of a surrogate pair, which no terminal can be sent.
+    return printable("\n".join(parts)).encode(errors="backslashreplace").decode()
+
+
+def message_lines(message: Message) -> list[str]:
+    lines = []
+    if reasoning := message.get("reasoning_content"):
+        lines += ["-- reasoning", reasoning]
+    lines += [f"-- {message['role']}", message["content"]]
+    for call in message.get("tool_calls", ()):
+        lines += ["-- tool call", json.dumps(call["function"], ensure_ascii=False)]
+    return lines
+
+
+def token_lines(example: Example, encoder: Encoder) -> list[str]:
+    """A default run needs only the prompt, so it may use a turn that --answers keep skips."""
+    decode = partial(encoder.chat.tokenizer.decode, clean_up_tokenization_spaces=False)
+    try:
+        prompt = encode_prompt(example, encoder.chat, encoder.max_length).prompt
+    except Refused as error:
+        return [f"-- skipped: {error}"]
+    lines = [f"-- context, {len(prompt)} tokens", decode(prompt)]
+    try:
+        answer = encoder.encode(example).answer
+    except Refused as error:
+        return [*lines, OWN_ANSWER, f"-- skipped with --answers keep: {error}"]
+    if not answer:
+        return [*lines, OWN_ANSWER]
+    return [*lines, f"-- trains with --answers keep, {len(answer)} tokens", decode(answer)]

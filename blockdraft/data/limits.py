@@ -5,11 +5,11 @@ from contextlib import suppress
 from blockdraft.config import CPU_DEFAULTS
 from blockdraft.console import note
 from blockdraft.data.shards import Manifest
+from blockdraft.target.answer_text import thinking_tags
 from blockdraft.target.chat import Chat, Refused
 
 FEWEST_ANSWERS = 16  # to judge by
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # as chat templates name theirs
-THINKING_TAG = "<think>"
 ROOM_TO_THINK = 4096  # tokens
 PROBE = [{"role": "user", "content": "Hello"}]
 
@@ -52,7 +52,8 @@ def thinks(chat: Chat) -> bool:
     """Whether its prompts ask for thinking: by a switch that is on, or by opening the tag."""
     if chat.is_raw:
         return False
-    return thinking_switch(chat) is not None or rendered(chat).rstrip().endswith(THINKING_TAG)
+    opens_block = rendered(chat).rstrip().endswith(thinking_tags(chat.jinja).open)
+    return opens_block or thinking_switch(chat) is not None
 
 
 def thinking_switch(chat: Chat) -> str | None:

@@ -22,9 +22,8 @@ from blockdraft.formats.dflash import Origin
 from blockdraft.run.job import Job, describe
 from blockdraft.run.plan import PreparePlan
 from blockdraft.run.reading import READER_VERSION, Reading, read_domains
-from blockdraft.target.adapter import stop_ids_of
 from blockdraft.target.identity import Identity
-from blockdraft.target.loading import load_model, load_shape, locate
+from blockdraft.target.loading import load_model, load_shape, load_stop_ids, locate
 
 
 class ServedModel(NamedTuple):
@@ -220,7 +219,8 @@ def read_identity(job: Job) -> tuple[Identity, frozenset[int]]:
 
     def read() -> tuple[Identity, frozenset[int]]:
         model = load_model(job.plan.target, "auto")
-        return Identity.of(locate(job.plan.target, "--target"), model), stop_ids_of(model)
+        identity = Identity.of(locate(job.plan.target, "--target"), model)
+        return identity, load_stop_ids(job.plan.target)
 
     with job.budget.paused():
         return ranks.on_main(read)

@@ -42,9 +42,9 @@ def shape_logits(logits: Tensor, multiplier: float, softcap: float | None) -> Te
     return logits
 
 
-def stop_ids_of(model: Any) -> frozenset[int]:
-    stops = model.generation_config.eos_token_id
-    return frozenset([stops] if isinstance(stops, int) else stops or [])
+def as_token_ids(stated: int | list[int] | None) -> frozenset[int]:
+    """A config gives its end tokens as one, as a list or not at all."""
+    return frozenset([stated] if isinstance(stated, int) else stated or [])
 
 
 def layers_of(model: Any, count: int, name: str) -> nn.ModuleList:
@@ -84,7 +84,8 @@ class Target:
         model.eval().requires_grad_(False)
         self.shape = TargetShape.of(name, model.config)
         self.identity = Identity.of(name, model)
-        self.stop_ids = stop_ids_of(model)
+        # A model alone knows only these. `load_target` adds those of its folder's other files.
+        self.stop_ids = as_token_ids(model.generation_config.eos_token_id)
         layers = layers_of(model, self.shape.layers, name)
         self.device = device or model.device
         self.sharded = sharded

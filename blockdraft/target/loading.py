@@ -15,13 +15,16 @@ from blockdraft import ranks
 from blockdraft.config import LOW_PRECISIONS, Precision
 from blockdraft.console import note
 from blockdraft.errors import InputError, first_line
-from blockdraft.target.adapter import Target
+from blockdraft.files import read_json
+from blockdraft.target.adapter import Target, as_token_ids
 from blockdraft.target.decoders import can_fuse
+from blockdraft.target.infilling import infill_format
 from blockdraft.target.shape import TargetShape
 from blockdraft.target.weights import find, float_quantization, load_dequantized, load_for_packing
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+CONFIG_FILES = ("config.json", "generation_config.json")
 BF16_PAYS_FROM = 256  # the hidden size from which bf16 is faster on a CPU with bf16 units
 
 
@@ -111,13 +114,47 @@ def is_tokenizer_alone(name: str) -> bool:
     return bool(name) and has_tokenizer and not (folder / "config.json").exists()
 
 
+def tokenizer_location(name: str) -> str:
+    return str(Path(name).expanduser()) if is_tokenizer_alone(name) else locate(name, "--target")
+
+
 def load_tokenizer(name: str) -> Any:
-    location = Path(name).expanduser() if is_tokenizer_alone(name) else locate(name, "--target")
+    location = tokenizer_location(name)
     with explained(name, "--target"):
         tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
     if not tokenizer("Some text", add_special_tokens=False)["input_ids"]:
         raise InputError(f"{name} has no tokenizer. Add its tokenizer files to the folder.")
     return tokenizer
+
+
+def load_stop_ids(name: str, tokenizer: Any = None) -> frozenset[int]:
+    """Every token that ends an answer, with no weights loaded.
+
+    The config, the generation config and the tokenizer often name different ones. SGLang stops at
+    any of them, and transformers' `generate` only at those of the generation config.
+    """
+    location = tokenizer_location(name)
+    with explained(name, "--target"):
+        configs = [path for file in CONFIG_FILES if (path := find(location, file))]
+        if tokenizer is None and any(find(location, file) for file in TOKENIZER_FILES):
+            tokenizer = load_tokenizer(name)
+    stop_ids: frozenset[int] = frozenset()
+    for path in configs:
+        stated = read_json(path)
+        for config in (stated, stated.get("text_config") or {}):
+            stop_ids |= checked_ids(config.get("eos_token_id"), path)
+    if tokenizer is not None:
+        stop_ids |= as_token_ids(tokenizer.eos_token_id)
+        if (infill := infill_format(tokenizer)) and infill.end:
+            stop_ids |= {tokenizer.convert_tokens_to_ids(infill.end)}
+    return stop_ids
+
+
+def checked_ids(stated: Any, path: Path) -> frozenset[int]:
+    listed = stated if isinstance(stated, list) else [stated]
+    if stated is not None and not all(type(each) is int for each in listed):
+        raise InputError(f"eos_token_id in {path} must be a token's number, or a list of them.")
+    return as_token_ids(stated)
 
 
 def load_model(name: str, dtype: torch.dtype | str, for_packing: bool = False) -> Any:
@@ -164,4 +201,6 @@ def load_target(
     dtype = pick_dtype(precision, device)
     for_packing = device.type == "cpu" and dtype == torch.float32 and not (sharded or generic)
     model = load_model(name, dtype, for_packing)
-    return Target(model, name, device, sharded, generic)
+    target = Target(model, name, device, sharded, generic)
+    target.stop_ids = load_stop_ids(name)
+    return target

@@ -24,7 +24,7 @@ def samples_of(chat, *turns, cut=False, max_length=500):
 
 
 @pytest.mark.parametrize("thinking", [True, False])
-def test_each_answer_follows_its_serving_prompt_and_filler_is_not_trained(thinking):
+def test_each_answer_follows_its_serving_prompt_with_the_markers_that_the_prompt_lacks(thinking):
     tokenizer, turns = tiny.tokenizer(THINKING), ("One?", "Uno", "Two?", "Dos")
     samples = samples_of(Chat(tokenizer, None, {"enable_thinking": thinking}), *turns)
     for sample, turn in zip(samples, (1, 3), strict=True):
@@ -34,7 +34,8 @@ def test_each_answer_follows_its_serving_prompt_and_filler_is_not_trained(thinki
             enable_thinking=thinking,
         )
         assert sample.prompt == served["input_ids"]
-        assert tokenizer.decode(sample.ids[sample.start :]) == f"{turns[turn]}<|end|>"
+        block = "<think></think>" if thinking else ""
+        assert tokenizer.decode(sample.ids[sample.start :]) == f"{block}{turns[turn]}<|end|>"
 
 
 @pytest.mark.parametrize("chat", [Chat(tiny.tokenizer(None)), Chat(tiny.tokenizer(), "none")])
