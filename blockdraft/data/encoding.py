@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from blockdraft.config import Sampling
+from blockdraft.data.lengths import is_far_too_long
 from blockdraft.data.loops import LoopStop
 from blockdraft.data.shards import Sample
 from blockdraft.files import digest
@@ -20,10 +21,11 @@ SHORTEST_ANSWER = 2  # tokens; no draft guesses the first
 def encode_prompt(example: Example, chat: Chat, max_length: int) -> Sample:
     """The history is never shortened, since the target would then answer another request."""
     own = example.conversation
-    with suppress(TooLong):
-        ids = own.chat_for(chat).prompt_ids(example.history, own.tools, max_length)
-        if len(ids) + SHORTEST_ANSWER <= max_length:
-            return Sample(torch.tensor(ids), len(ids))
+    if not is_far_too_long(example, chat, max_length):
+        with suppress(TooLong):
+            ids = own.chat_for(chat).prompt_ids(example.history, own.tools, max_length)
+            if len(ids) + SHORTEST_ANSWER <= max_length:
+                return Sample(torch.tensor(ids), len(ids))
     raise TooLong(f"its prompt leaves no room within --max-length {max_length}")
 
 
@@ -37,9 +39,9 @@ def encode_logged(
     own = example.conversation
     most = CHARACTERS_PER_TOKEN * max_length  # a longer answer is cut before it is tokenized
     logged = {k: v[:most] if isinstance(v, str) else v for k, v in example.answer.items()}
-    answer = own.chat_for(chat).answer_ids(example.history, own.tools, logged, stop_ids)
-    if example.cut and answer and answer[-1] in stop_ids:
-        answer.pop()
+    answer = own.chat_for(chat).answer_ids(
+        example.history, own.tools, logged, stop_ids, example.cut
+    )
     if not answer:
         raise Refused("its answer is empty")
     ids = torch.tensor(sample.prompt + answer)

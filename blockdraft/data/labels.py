@@ -13,7 +13,6 @@ from blockdraft.data.shards import Manifest, Sample, Samples
 from blockdraft.errors import InputError
 from blockdraft.files import check_version, read_json, write_json
 from blockdraft.sources.example import NO_LABEL
-from blockdraft.sources.history import Entry
 from blockdraft.sources.split import Split
 from blockdraft.target.chat import Chat, Refused
 
@@ -42,18 +41,25 @@ class Labels:
         return self.by_fingerprint.get(str(sample.fingerprint), NO_LABEL)
 
 
+def missing_labels(folder: Path, field: str) -> set[str]:
+    """The fingerprints of the held-out answers that have no label."""
+    held_out = Samples([folder / name for name in Manifest.load(folder).shards], held_out=True)
+    labels = Labels.read(folder, field).by_fingerprint
+    return {str(sample.fingerprint) for sample in held_out} - labels.keys()
+
+
 def update_labels(folder: Path, field: str, split: Split, chat: Chat) -> None:
     """Label the held-out answers whose records the sources still have."""
-    manifest = Manifest.load(folder)
-    labels = Labels.read(folder, field).by_fingerprint
-    held_out = Samples([folder / name for name in manifest.shards], held_out=True)
-    missing = {str(sample.fingerprint) for sample in held_out} - labels.keys()
+    missing = missing_labels(folder, field)
     if not missing:
         return
+    manifest = Manifest.load(folder)
+    labels = Labels.read(folder, field).by_fingerprint
     entries = [e for each in manifest.rounds for e in read_entries(folder, manifest, each)]
     wanted = {entry.prompt_id for entry in entries or split.entries() if entry.held_out}
-    for example in split.examples():
-        if Entry.of(example).prompt_id in wanted:
+    for candidate in split.candidates():
+        if candidate.prompt_id in wanted:
+            example = split.example(candidate.conversation, candidate.turn)
             with suppress(Refused):
                 sample = encode_prompt(example, chat, manifest.settings["max_length"])
                 if str(sample.fingerprint) in missing:

@@ -6,6 +6,8 @@ has its prompt. A round that was stopped early passes its unanswered prompts on 
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,12 +22,16 @@ from blockdraft.data.encoding import encode_prompt
 from blockdraft.data.shards import Manifest, Round, Samples
 from blockdraft.errors import InputError
 from blockdraft.files import atomic, file_checksum
+from blockdraft.sources.example import Example
 from blockdraft.sources.history import Entry, History
+from blockdraft.sources.request_options import THINKING_SWITCHES
 from blockdraft.sources.split import Split
 from blockdraft.target.chat import Chat, Refused
 
 VERSION = 1
 PLACE_IN_FILE = re.compile(r" (line|row) \d+.*$")
+# Data without a list was read when only `chat_template_kwargs` gave a request these.
+LATER_VARIABLES = ("reasoning_effort", "documents", *THINKING_SWITCHES)
 
 
 def write_entries(path: Path, entries: list[Entry]) -> str:
@@ -118,6 +124,17 @@ class Growth:
         return manifest
 
 
+def possible_fingerprints(example: Example, chat: Chat, max_length: int) -> Iterator[int]:
+    """Of its prompt as it is read now, and as it was for data without a list."""
+    own = example.conversation
+    variables = {k: v for k, v in (own.variables or {}).items() if k not in LATER_VARIABLES}
+    earlier = replace(own, variables=variables or None, is_completion=False, suffix=None)
+    for conversation in [own] if earlier == own else [own, earlier]:
+        with suppress(Refused):
+            sample = encode_prompt(replace(example, conversation=conversation), chat, max_length)
+            yield sample.fingerprint
+
+
 def recovered_entries(folder: Path, manifest: Manifest, split: Split, chat: Chat) -> list[Entry]:
     """For data without a list: the prompts that its shards hold, and those that it passed over.
 
@@ -126,6 +143,7 @@ def recovered_entries(folder: Path, manifest: Manifest, split: Split, chat: Chat
     file with such a record among the old ones has grown in another way, and is not judged so.
     """
     sides = answered_sides(folder, manifest.shards)
+    max_length = manifest.settings["max_length"]
     answered = []
     answered_keys = []
     # By file, unanswered prompts with their keys: after its last answered one so far, and before.
@@ -133,22 +151,22 @@ def recovered_entries(folder: Path, manifest: Manifest, split: Split, chat: Chat
     passed_over: defaultdict[str, list[tuple[str, Entry]]] = defaultdict(list)
     known = set()
     with working(f"Finding the prompts that {folder} has answered"):
-        for example in split.examples():
-            entry = Entry.of(example)
+        for candidate in split.candidates():
+            entry = Entry(candidate.prompt_id, candidate.group_id, held_out=False)
             if entry.prompt_id in known:
                 continue
             known.add(entry.prompt_id)
-            try:
-                sample = encode_prompt(example, chat, manifest.settings["max_length"])
-            except Refused:
+            example = split.example(candidate.conversation, candidate.turn)
+            fingerprints = list(possible_fingerprints(example, chat, max_length))
+            if not fingerprints:
                 continue
             file = PLACE_IN_FILE.sub("", example.conversation.where)
-            if sample.fingerprint in sides:
-                answered.append(entry._replace(held_out=sides[sample.fingerprint]))
-                answered_keys.append(split.key_of(example))
+            if found := [sides[each] for each in fingerprints if each in sides]:
+                answered.append(entry._replace(held_out=any(found)))
+                answered_keys.append(candidate.key)
                 passed_over[file] += waiting.pop(file, [])
             else:
-                waiting[file].append((split.key_of(example), entry))
+                waiting[file].append((candidate.key, entry))
 
     if not answered:
         note(
@@ -156,6 +174,8 @@ def recovered_entries(folder: Path, manifest: Manifest, split: Split, chat: Chat
             "count as new. That is wrong if the chat template writes the date: then choose "
             "another --out."
         )
+    if not manifest.goal.is_reached(manifest.round_prompts):
+        return answered  # it was stopped, and passes its unanswered prompts on
     low_key = median_low(answered_keys or [""])
     old = [each for each in passed_over.values() if all(key > low_key for key, _ in each)]
     return answered + [entry for each in old for _, entry in each]

@@ -10,12 +10,14 @@ from blockdraft import ranks
 from blockdraft.config import ColumnSettings, PrepareSettings, Sampling
 from blockdraft.console import note, working
 from blockdraft.data.labels import update_labels
+from blockdraft.data.lengths import too_long_turns
 from blockdraft.data.prepare import Examples
 from blockdraft.data.rounds import Growth
-from blockdraft.data.shards import Manifest
+from blockdraft.data.shards import Manifest, Round
 from blockdraft.errors import refuse_changes
 from blockdraft.run.job import Job
 from blockdraft.run.plan import TRAIN_ADVICE, PreparePlan
+from blockdraft.run.unchanged import Stamp, is_finished
 from blockdraft.sources.example import NO_LABEL, Conversation, Skips
 from blockdraft.sources.grouping import checked_labels, refuse_unlabelled
 from blockdraft.sources.logged_sampling import LoggedSampling
@@ -23,7 +25,9 @@ from blockdraft.sources.reading import read_source
 from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.split import Split
 
-READER_VERSION = 2  # rises when the same sources may give other prompts
+# Data of another version never grows. A corrected reader needs no new one: the prompts that it
+# reads otherwise count as new records, and begin a round.
+READER_VERSION = 2
 
 
 class Found(NamedTuple):
@@ -38,13 +42,21 @@ class Found(NamedTuple):
 class Reading:
     """One domain's sources as they are now. All ranks call it, and the main one does the work."""
 
-    def __init__(self, job: Job, plan: PreparePlan, labels: set[str]) -> None:
-        """It adds the values of --group-by to `labels`."""
+    def __init__(
+        self, job: Job, plan: PreparePlan, labels: set[str], known: Round | None = None
+    ) -> None:
+        """It adds the values of --group-by to `labels`.
+
+        `known` is a finished round that the sources would give again. They are then not read.
+        """
         self.job = job
         self.plan = plan
         self.split: Split | None = None
         self.growth: Growth | None = None
-        self.found = ranks.on_main(partial(self._read, labels))
+        if known:
+            self.found = Found(known.size, known.digest)
+        else:
+            self.found = ranks.on_main(partial(self._read, labels))
 
     @property
     def examples(self) -> Examples:
@@ -59,8 +71,8 @@ class Reading:
 
     def store_labels(self, field: str) -> None:
         def store() -> None:
-            assert self.split is not None
-            update_labels(self.plan.folder.data, field, self.split, self.plan.chat)
+            if self.split is not None:  # sources stay unread only if no label is missing
+                update_labels(self.plan.folder.data, field, self.split, self.plan.chat)
 
         ranks.on_main(store)
 
@@ -74,8 +86,9 @@ class Reading:
         conversations = logged.counting(self._conversations(skips))
         if job.flags.group_by:
             conversations = checked_labels(conversations, job.flags.group_by, labels)
+        screen = partial(too_long_turns, chat=plan.chat, max_length=plan.max_length)
         with working(f"Reading {', '.join(plan.sources)}", skips.so_far):
-            self.split = Split(conversations, keeps_answers, sampling.seed or 0)
+            self.split = Split(conversations, keeps_answers, sampling.seed or 0, screen)
         note(skips.summary(self.split.summary()))
         if not keeps_answers:
             logged.warn_if_ignored(sampling, plan.max_new_tokens)
@@ -117,13 +130,29 @@ class Reading:
         return Found(split.size, split.digest, growth.is_unchanged, growth.new_prompts > 0)
 
 
+def unchanged_rounds(job: Job, plans: list[PreparePlan], stamp: Stamp) -> list[Round] | None:
+    """Each domain's last round, if all are finished and their sources would give them again."""
+    if not all(is_finished(job, plan) for plan in plans):
+        return None
+    rounds = [plan.stored.round for plan in plans if plan.stored]
+    return rounds if stamp.matches([each.digest for each in rounds]) else None
+
+
 def read_domains(job: Job, plans: list[PreparePlan]) -> list[Reading]:
     """All at first, so that a bad source is refused before any answer is made."""
+    if not plans:
+        return []
     labels: set[str] = set()
+    stamp = ranks.on_main(partial(Stamp.of, job, plans))
+    if rounds := ranks.on_main(partial(unchanged_rounds, job, plans, stamp)):
+        note("The sources have not changed and the data is complete, so they are not read again.")
+        return [Reading(job, plan, labels, last) for plan, last in zip(plans, rounds, strict=True)]
+
     readings = [Reading(job, plan, labels) for plan in plans]
     field = job.flags.group_by
     if field and "group_by" not in job.options.from_file:
         ranks.on_main(partial(refuse_unlabelled, field, labels))
     elif labels == {NO_LABEL}:  # a config file that commands share may mean it for eval
         note(f"Warning: no record has the field {field}, so the report is not split by it.")
+    ranks.on_main(partial(stamp.write, [reading.found.digest for reading in readings]))
     return readings

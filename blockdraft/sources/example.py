@@ -1,17 +1,19 @@
 """What every source is read into, and the count of what was left out."""
 
+import hashlib
+import json
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from blockdraft.console import note
-from blockdraft.files import digest
 from blockdraft.target.chat import Chat, Message
 
 NAMED_PER_REASON = 5
 MOST_REASONS = 20
 NO_LABEL = "(none)"
 LONGEST_LABEL = 80
+sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def first_user_message(messages: list[Message]) -> str:
@@ -60,6 +62,7 @@ class Example:
 
     conversation: Conversation
     turn: int  # the answer's index in the messages
+    is_too_long: bool = False  # known without encoding it; its messages may then be left out
 
     @property
     def history(self) -> list[Message]:
@@ -76,13 +79,41 @@ class Example:
 
     def key(self, with_answer: bool) -> str:
         """Equal for duplicates."""
-        answer = self.answer if with_answer else None
-        parts: list[Any] = [self.history, self.conversation.tools, answer]
-        if self.conversation.variables:
-            parts.append(self.conversation.variables)
-        if self.conversation.suffix:
-            parts.append(self.conversation.suffix)
-        return digest(*parts)
+        return Keys(self.conversation).of(self, with_answer)
+
+    def alone(self) -> "Example":
+        """The same, without the later messages, which it would keep in memory."""
+        messages = self.conversation.messages[: self.turn + 1]
+        return replace(
+            self, conversation=replace(self.conversation, messages=messages, cut=self.cut)
+        )
+
+
+class Keys:
+    """The keys of one conversation's examples, in rising order. Each message is hashed once.
+
+    A key is `digest(history, tools, answer)`, with any variables and suffix after those. Run
+    folders know their prompts by it, so it may never change.
+    """
+
+    def __init__(self, conversation: Conversation) -> None:
+        self.messages = conversation.messages
+        self.tools = f"], {sorted_json(conversation.tools)}, ".encode()
+        self.extras = [each for each in (conversation.variables, conversation.suffix) if each]
+        self.history = hashlib.sha256(b"[[")
+        self.hashed = 0  # messages
+
+    def of(self, example: Example, with_answer: bool) -> str:
+        assert example.turn >= self.hashed
+        if added := self.messages[self.hashed : example.turn]:
+            separator = ", " if self.hashed else ""
+            self.history.update((separator + sorted_json(added)[1:-1]).encode())
+            self.hashed = example.turn
+        answer = example.answer if with_answer else None
+        key = self.history.copy()
+        key.update(self.tools)
+        key.update(sorted_json([answer, *self.extras]).removeprefix("[").encode())
+        return key.hexdigest()[:24]
 
 
 @dataclass

@@ -3,9 +3,6 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from blockdraft.files import digest
-from blockdraft.sources.example import Example
-
 
 def short_id(hex_digest: str) -> int:
     return int(hex_digest[:15], 16)
@@ -18,12 +15,6 @@ class Entry(NamedTuple):
     group_id: int
     held_out: bool
     turn_id: int = 0  # in a log, the same for the turn's copies in later requests
-
-    @classmethod
-    def of(cls, example: Example, held_out: bool = False) -> "Entry":
-        prompt = example.key(with_answer=False)
-        group = digest(example.conversation.group)
-        return cls(short_id(prompt), short_id(group), held_out)
 
 
 @dataclass

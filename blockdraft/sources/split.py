@@ -7,8 +7,9 @@ import hashlib
 import math
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from heapq import merge
 from itertools import zip_longest
 from operator import attrgetter
@@ -16,13 +17,16 @@ from typing import NamedTuple
 
 from blockdraft.errors import InputError
 from blockdraft.files import digest
-from blockdraft.sources.example import Conversation, Example
+from blockdraft.sources.example import Conversation, Example, Keys
 from blockdraft.sources.history import Entry, History, short_id
-from blockdraft.sources.turns import Turns, is_from_log, turn_ids
+from blockdraft.sources.turns import Turns, is_from_log
 
 HOLD_OUT_EVERY = 20
 MOST_HELD_OUT = 1000
 SMALLEST_SOURCE = 10  # prompts; a smaller one holds out nothing of its own
+FEWEST_SCREENED = 8  # examples of one conversation
+# Of some examples of one conversation, the turns that are sure to be too long.
+Screen = Callable[[list[Example]], set[int]]
 
 CREATE_TABLES = """
     CREATE TABLE examples (
@@ -58,7 +62,7 @@ SELECT_ENTRIES = "SELECT prompt_id, group_id, held_out, turn_id FROM ordered ORD
 class Candidate(NamedTuple):
     """A row of the table `examples`."""
 
-    key: str
+    key: str  # equal for duplicates; each side of a source is in the order of its keys
     group_key: str
     conversation: int
     turn: int
@@ -76,6 +80,13 @@ class Candidate(NamedTuple):
         return self.prompt_id not in history.prompts and not is_old_turn
 
 
+class Screened(NamedTuple):
+    """A conversation with many examples, as far as its turns that are too long need it."""
+
+    outline: Conversation  # without messages or tools
+    too_long: set[int]
+
+
 class Slot(NamedTuple):
     """An example's place in its source's order, which is that of these tuples."""
 
@@ -90,7 +101,17 @@ class Split:
     Sources take turns in it, each for as long as it has examples.
     """
 
-    def __init__(self, conversations: Iterable[Conversation], keep_answers: bool, seed: int):
+    def __init__(
+        self,
+        conversations: Iterable[Conversation],
+        keep_answers: bool,
+        seed: int,
+        screen: Screen = lambda examples: set(),
+    ) -> None:
+        """`screen` spares a long conversation from being loaded for each turn that is skipped."""
+        self.screen = screen
+        self.kept_turns: dict[int, list[int]] = {}  # by row, of those to screen
+        self.screened: dict[int, Screened] = {}  # by row
         self.keep_answers = keep_answers
         self.seed = seed
         self.store = sqlite3.connect("")
@@ -98,7 +119,8 @@ class Split:
         with explained_storage():
             self.store.executescript(CREATE_TABLES)
             self.turns = Turns(self.store, conversations, keep_answers)
-            self._add_examples()
+            for candidate in self.candidates():
+                self.store.execute(ADD_EXAMPLE, candidate._asdict())
         (self.prompts,) = self.store.execute("SELECT COUNT(*) FROM examples").fetchone()
         if not self.prompts:
             raise InputError(
@@ -139,7 +161,7 @@ class Split:
     def take(self, start: int, count: int) -> list[tuple[Example, bool]]:
         """Selected examples, each with whether it is held out. Those left out leave gaps."""
         return [
-            (Example(self.turns.conversation(row), turn), bool(held_out))
+            (self.example(row, turn), bool(held_out))
             for row, turn, held_out in self.store.execute(SELECT_SLICE, (start, start + count))
         ]
 
@@ -150,36 +172,42 @@ class Split:
             Entry(prompt, group, bool(held_out), turn) for prompt, group, held_out, turn in rows
         ]
 
-    def examples(self) -> Iterator[Example]:
-        """Selected or not, and with duplicates."""
-        return (example for _, example in self.turns)
+    def candidates(self) -> Iterator[Candidate]:
+        """Selected or not, and with duplicates, in the order of reading."""
+        for row, conversation, ids in self.turns.by_conversation():
+            if len(ids) >= FEWEST_SCREENED:
+                self.kept_turns[row] = list(ids)
+            keys = Keys(conversation)
+            from_log = is_from_log(conversation)
+            group_key = digest(self.seed, conversation.group)
+            group_id = short_id(digest(conversation.group))
+            source = self.sources.setdefault(conversation.source, len(self.sources))
+            for turn, (turn_id, history_id) in ids.items():
+                example = Example(conversation, turn)
+                prompt_key = keys.of(example, with_answer=False)
+                key = keys.of(example, with_answer=True) if self.keep_answers else prompt_key
+                yield Candidate(
+                    key=digest(self.seed, key),
+                    group_key=group_key,
+                    conversation=row,
+                    turn=turn,
+                    source=source,
+                    prompt_id=short_id(prompt_key),
+                    group_id=group_id,
+                    turn_id=short_id(turn_id) if from_log else 0,
+                    history_id=short_id(history_id) if from_log else 0,
+                    is_copy=turn < len(conversation.messages) - 1,
+                )
 
-    def key_of(self, example: Example) -> str:
-        """Equal for duplicates. Each side of a source is in the order of its keys."""
-        return digest(self.seed, example.key(self.keep_answers))
-
-    def _add_examples(self) -> None:
-        last_row = None
-        for row, example in self.turns:
-            conversation = example.conversation
-            if row != last_row:
-                last_row = row
-                ids = turn_ids(conversation) if is_from_log(conversation) else {}
-            turn_id, history_id = map(short_id, ids.get(example.turn, ("0", "0")))
-            entry = Entry.of(example)
-            values = {
-                "key": self.key_of(example),
-                "group_key": digest(self.seed, example.conversation.group),
-                "conversation": row,
-                "turn": example.turn,
-                "source": self.sources.setdefault(example.conversation.source, len(self.sources)),
-                "prompt_id": entry.prompt_id,
-                "group_id": entry.group_id,
-                "turn_id": turn_id,
-                "history_id": history_id,
-                "is_copy": example.turn < len(conversation.messages) - 1,
-            }
-            self.store.execute(ADD_EXAMPLE, values)
+    def example(self, row: int, turn: int) -> Example:
+        if row in self.kept_turns and row not in self.screened:
+            conversation = self.turns.conversation(row)
+            too_long = self.screen([Example(conversation, each) for each in self.kept_turns[row]])
+            outline = replace(conversation, messages=[], tools=None)
+            self.screened[row] = Screened(outline, too_long)
+        if row in self.screened and turn in self.screened[row].too_long:
+            return Example(self.screened[row].outline, turn, is_too_long=True)
+        return Example(self.turns.conversation(row), turn).alone()
 
     def _store_order(self, orders: list[Iterator[Slot]]) -> str:
         """Interleaves the sources and numbers the examples. Returns a digest of that order."""

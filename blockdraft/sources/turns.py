@@ -20,11 +20,11 @@ from blockdraft.target.chat import Message
 SYSTEM_ROLES = ("system", "developer")
 CREATE_TABLES = """
     CREATE TABLE conversations (body TEXT);
-    CREATE TABLE originals (turn_id TEXT, conversation, turn);
+    CREATE TABLE originals (turn_id TEXT, history_id, conversation, turn);
     CREATE TABLE copies (key TEXT PRIMARY KEY, turn_id, history_id, rank, conversation, turn);
     CREATE INDEX originals_by_id ON originals (turn_id);
 """
-ADD_ORIGINAL = "INSERT INTO originals VALUES (?, ?, ?)"
+ADD_ORIGINAL = "INSERT INTO originals VALUES (?, ?, ?, ?)"
 ADD_COPY = """
     INSERT INTO copies VALUES (:key, :turn_id, :history_id, :rank, :conversation, :turn)
     ON CONFLICT (key) DO UPDATE
@@ -33,9 +33,9 @@ ADD_COPY = """
 """
 # A request that was logged without its response is an original too, known by its history alone.
 SELECT_KEPT = """
-    SELECT conversation, turn FROM originals
+    SELECT conversation, turn, turn_id, history_id FROM originals
     UNION ALL
-    SELECT conversation, turn FROM copies WHERE NOT EXISTS (
+    SELECT conversation, turn, turn_id, history_id FROM copies WHERE NOT EXISTS (
         SELECT 1 FROM originals WHERE originals.turn_id IN (copies.turn_id, copies.history_id)
     )
     ORDER BY conversation, turn
@@ -60,7 +60,7 @@ def is_from_log(conversation: Conversation) -> bool:
 
 
 def turn_ids(conversation: Conversation) -> dict[int, TurnIds]:
-    """By index in the messages. The index past the end is that of an answer yet to come."""
+    """By each answer's index. The index past the end is that of an answer yet to come."""
     from_log = is_from_log(conversation)
     ids = {}
     history_id = conversation.group
@@ -70,15 +70,15 @@ def turn_ids(conversation: Conversation) -> dict[int, TurnIds]:
         if message["role"] in SYSTEM_ROLES:
             continue
         current = message_id(message)
-        if from_log:
+        next_history_id = digest(history_id, current)
+        if message["role"] == "assistant" and from_log:
             # Agents shorten or drop older messages, so only the previous one identifies a turn.
             repeats[previous, current] += 1
             context = (conversation.group, previous, repeats[previous, current])
-            turn_id = digest(context, current)
-        else:
-            turn_id = digest(history_id, current)
-        ids[index] = TurnIds(turn_id, history_id)
-        history_id = digest(history_id, current)
+            ids[index] = TurnIds(digest(context, current), history_id)
+        elif message["role"] == "assistant":
+            ids[index] = TurnIds(next_history_id, history_id)
+        history_id = next_history_id
         previous = current
     ids[len(conversation.messages)] = TurnIds(history_id, history_id)
     return ids
@@ -117,10 +117,15 @@ class Turns:
 
     def __iter__(self) -> Iterator[tuple[int, Example]]:
         """In the order of reading, each with the row of its conversation."""
-        for row, kept in groupby(self.store.execute(SELECT_KEPT), key=itemgetter(0)):
-            conversation = self.conversation(row)
-            for _, turn in kept:
+        for row, conversation, ids in self.by_conversation():
+            for turn in ids:
                 yield row, Example(conversation, turn)
+
+    def by_conversation(self) -> Iterator[tuple[int, Conversation, dict[int, TurnIds]]]:
+        """Each with its row, and the ids of the turns that are kept of it, in rising order."""
+        for row, kept in groupby(self.store.execute(SELECT_KEPT), key=itemgetter(0)):
+            ids = {turn: TurnIds(turn_id, history_id) for _, turn, turn_id, history_id in kept}
+            yield row, self.conversation(row), ids
 
     def conversation(self, row: int) -> Conversation:
         query = "SELECT body FROM conversations WHERE rowid = ?"
@@ -136,7 +141,7 @@ class Turns:
             self.unanswered += 1
         else:
             self.count += 1
-            self.store.execute(ADD_ORIGINAL, (ids[last.turn].turn_id, row, last.turn))
+            self.store.execute(ADD_ORIGINAL, (*ids[last.turn], row, last.turn))
         if not copies:
             return
         self.count += len(copies)
