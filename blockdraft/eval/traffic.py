@@ -4,10 +4,12 @@ A large log is sampled twice. A reservoir picks the records to understand, and o
 tokenized as a fixed amount of work allows.
 """
 
+import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from random import Random
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -25,7 +27,7 @@ from blockdraft.sources.logged_sampling import LoggedSampling
 from blockdraft.sources.reading import read_source
 from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.reservoir import Reservoir
-from blockdraft.sources.turns import is_from_log
+from blockdraft.sources.turns import Turns, is_from_log
 from blockdraft.target.chat import Chat, Refused, TooLong
 
 SAMPLED_RECORDS = 8000  # of all sources together
@@ -107,16 +109,32 @@ def read_traffic(
         size = max(FEWEST_RECORDS, SAMPLED_RECORDS // len(sources))
         records, each_stands_for = sample_source(source, size, columns, is_raw, group_by, labels)
         own: defaultdict[str, Traffic] = defaultdict(Traffic)
-        for conversation in logged.counting(records):
-            examples = conversation.examples()
-            if is_from_log(conversation):  # its earlier turns have records of their own
-                examples = examples[-1:]
-            traffic = own[conversation.domain if group_by else name]
-            traffic.examples += examples
-            traffic.prompts += each_stands_for * len(examples)
+        for example in served_turns(logged.counting(records), is_whole=each_stands_for == 1):
+            traffic = own[example.conversation.domain if group_by else name]
+            traffic.examples.append(example)
+            traffic.prompts += each_stands_for
+        for traffic in own.values():  # or only a long conversation's first turns would be counted
+            Random(0).shuffle(traffic.examples)
         prefix = f"{name}/" if group_by and len(sources) > 1 else ""
         domains |= {prefix + label: own[label] for label in sorted(own)}
     return domains
+
+
+def served_turns(records: Iterable[Conversation], is_whole: bool) -> Iterator[Example]:
+    """The earlier turns of a logged request have records of their own, and are left out.
+
+    A session may be one record, as an agent saves it, or a record for each turn. Only the whole
+    log tells which, so a sample of it is taken for the latter.
+    """
+    sessions = []
+    for conversation in records:
+        if not is_from_log(conversation):
+            yield from conversation.examples()
+        elif conversation.is_request or not is_whole:
+            yield conversation.examples()[-1]
+        else:
+            sessions.append(conversation)
+    yield from (example for _, example in Turns(sqlite3.connect(""), sessions, answered=False))
 
 
 def sample_source(
