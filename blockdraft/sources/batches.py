@@ -5,7 +5,7 @@ from typing import Any
 
 from blockdraft.errors import InputError
 from blockdraft.sources.conversations import request_in
-from blockdraft.sources.messages import Fields, fields_of, has_any
+from blockdraft.sources.fields import Fields, fields_of, has_any
 from blockdraft.sources.records import Record
 
 

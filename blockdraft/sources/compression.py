@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,10 +26,10 @@ class Unpacked(io.RawIOBase):
     """Compressed data that is cut, as in a log still being written, ends here and sets `is_cut`."""
 
     def __init__(self, path: Path) -> None:
-        self.file = self.stream = io.BufferedReader(io.BytesIO())  # `close` also follows a failure
+        self.opened = ExitStack()
         # Opened without its name, which xopen would trust over its content.
-        self.file = os.fdopen(os.open(path, os.O_RDONLY), "rb")
-        self.stream = xopen(self.file, "rb", threads=0)
+        file = self.opened.enter_context(os.fdopen(os.open(path, os.O_RDONLY), "rb"))
+        self.stream: Any = self.opened.enter_context(xopen(file, "rb", threads=0))
         self.position = 0
         self.is_cut = False
 
@@ -58,8 +58,7 @@ class Unpacked(io.RawIOBase):
         return self.read_some(size)
 
     def close(self) -> None:
-        self.stream.close()
-        self.file.close()
+        self.opened.close()
         super().close()
 
 

@@ -1,6 +1,5 @@
 """Exports that are one JSON object, such as {"data": [...]} or pandas' tables, to their rows."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from blockdraft.config import ColumnSettings
@@ -10,8 +9,7 @@ from blockdraft.sources.conversations import (
     REQUEST_COLUMNS,
     find_column,
 )
-from blockdraft.sources.messages import Fields, fields_of
-from blockdraft.sources.records import Record
+from blockdraft.sources.fields import Fields, fields_of
 
 WRAPPER_KEYS = ("data", "records", "rows", "items", "examples", "prompts", "requests")
 
@@ -60,12 +58,3 @@ def nested_rows(value: Any, columns: ColumnSettings) -> list[Any] | None:
         if isinstance(fields.get(key), list):
             return [named_row(row, fields) for row in fields[key]]
     return None
-
-
-def unwrap_exports(records: Iterable[Record], columns: ColumnSettings) -> Iterator[Record]:
-    for record in records:
-        if rows := nested_rows(record.value, columns):
-            for number, row in enumerate(rows, 1):
-                yield Record(f"{record.where}, item {number}", row)
-        else:
-            yield record

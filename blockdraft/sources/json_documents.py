@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from blockdraft.sources.exports import WRAPPER_KEYS, named_row
-from blockdraft.sources.messages import Fields, normalize_name
+from blockdraft.sources.fields import Fields, normalize_name
 from blockdraft.sources.records import HeaderScore
 from blockdraft.sources.text_files import (
     MAX_DEPTH,

@@ -30,7 +30,7 @@ from blockdraft.sources.conversations import (
 )
 from blockdraft.sources.data_files import DATA_SUFFIXES, file_records
 from blockdraft.sources.example import Conversation, Skips
-from blockdraft.sources.exports import unwrap_exports
+from blockdraft.sources.exports import nested_rows
 from blockdraft.sources.folder_contents import folder_contents
 from blockdraft.sources.records import Record, hub_records, suffix
 from blockdraft.sources.repository import repository_conversations
@@ -157,8 +157,13 @@ class Reader:
 
     def regrouped(self, records: Iterable[Record], skips: Skips) -> Iterator[Record]:
         """One record for each conversation."""
-        rows = unwrap_exports(join_and_split(records, skips), self.columns)
-        return join_and_split(rows, skips)
+        prompt_column = self.columns.prompt_column
+        for record in join_and_split(records, skips, prompt_column):
+            if rows := nested_rows(record.value, self.columns):
+                items = (Record(f"{record.where}, item {n}", row) for n, row in enumerate(rows, 1))
+                yield from join_and_split(items, skips, prompt_column)
+            else:
+                yield record
 
     def conversations(
         self, source: str | Path, records: Iterable[Record]

@@ -14,7 +14,7 @@ from blockdraft.console import note
 from blockdraft.errors import first_line
 from blockdraft.sources.compression import open_seekable
 from blockdraft.sources.example import Skips
-from blockdraft.sources.messages import normalize_name
+from blockdraft.sources.fields import normalize_name
 from blockdraft.sources.records import HeaderScore, Record
 from blockdraft.sources.text_files import (
     MAX_RECORD,
@@ -198,4 +198,5 @@ def workbook_records(path: Path, score: HeaderScore, skips: Skips) -> Iterator[R
         if has_prompts:
             skips.add(where, "it has no known prompt column")
         else:
-            yield Record(where, dict.fromkeys(next(filter(has_text, top_rows), []), ""))
+            names = next((row for row in top_rows if has_text(row)), [])
+            yield Record(where, dict.fromkeys(names, ""))
