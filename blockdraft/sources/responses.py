@@ -22,6 +22,7 @@ from blockdraft.sources.shapes import (
     openai_chat,
     openai_responses,
 )
+from blockdraft.sources.shapes.traces import turns_in
 from blockdraft.sources.text_files import parse_if_json
 from blockdraft.target.chat import Message, Refused
 
@@ -32,6 +33,7 @@ FAILED_STATUSES = ("error", "failed", "failure", "cancelled", "canceled", "timeo
 HTTP_ERROR = re.compile(r"[45]\d\d\b")
 NO_ERROR = ("none", "null", "nan", "false", "0", "-", "{}")  # as tables and typed logs spell it
 SERVER_SENT_EVENTS = re.compile(r"\s*+((:|event:|id:).*\n\s*+)*+data: ?\{")
+OTHER_SPEAKERS = ("system", "user", "human", "tool")
 REASON_KEYS = ("finish_reason", "stop_reason", "done_reason")
 # The reasons of every API for an answer that ended before the model wrote its end token.
 CUT_SHORT = (
@@ -101,7 +103,7 @@ def is_envelope(value: Any) -> bool:
     fields = fields_of(value) if isinstance(value, dict) else first_object(value)
     if is_answer_turn(fields) or is_answer_turn(object_in(fields.get("message"))):
         return True
-    if is_answer_turn(first_object(fields.get("output"))):
+    if turns_in(value) or turns_in(fields.get("messages")) or turns_in(fields.get("output")):
         return True
     counts_tokens = any("token" in key for key in object_in(fields.get("usage")))
     return counts_tokens or has_any(fields, *ENVELOPE_KEYS)
@@ -216,5 +218,7 @@ def answer_in_choice(choice: Fields) -> LoggedAnswer:
     # vLLM and SGLang name the stop string that ended an answer, and give a token as a number.
     stop = choice.get("matched_stop", choice.get("stop_reason"))
     hit_stop_string = reason == "stop" and "finish_reason" in choice and isinstance(stop, str)
+    if normalize_name(message.get("role", message.get("from"))) in OTHER_SPEAKERS:
+        raise Refused(NO_ANSWER)
     turn = answer_turn([message | {"role": "assistant"}])
     return LoggedAnswer(turn, cut=reason in CUT_SHORT or hit_stop_string)

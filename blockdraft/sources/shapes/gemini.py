@@ -96,5 +96,5 @@ def join_candidates(chunks: list[Fields], is_stream: bool) -> Fields:
         candidate = first_object(chunk.get("candidates"))
         parts += as_list(object_in(candidate.get("content")).get("parts", []))
         finish_reason = candidate.get("finish_reason", finish_reason)
-    *_, message = chat_messages({"parts": parts}, separator="")
+    *_, message = chat_messages({"role": "model", "parts": parts}, separator="")
     return {"message": message, "finish_reason": finish_reason}

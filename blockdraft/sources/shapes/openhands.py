@@ -60,7 +60,7 @@ def old_message(event: Fields) -> Fields | None:
     if event.get("action") == "system":
         return {"role": "system"} | only(args, "content", "tools")
     if event.get("action") == "message":
-        role = "assistant" if event["source"] == "agent" else "user"
+        role = "assistant" if event.get("source") == "agent" else "user"
         return {"role": role} | only(args, "content")
     return None
 
@@ -125,7 +125,7 @@ def transcripts(lines: list[Line]) -> Iterator[Transcript]:
             continue
         answer = answers.setdefault(str(message.get("id") or where), message)
         if answer is message:
-            steps.append(Step(event["id"], Line(where, message)))
+            steps.append(Step(event.get("id", where), Line(where, message)))
         elif event.get("kind") == "ActionEvent":  # version 0 repeats the whole response instead
             answer["tool_calls"] = [*as_list(answer.get("tool_calls", [])), *message["tool_calls"]]
     yield from transcript_of(steps)
