@@ -34,8 +34,9 @@ def announced_encoding(path: Path, skips: Skips) -> str:
     encoding = encoding_of(path, may_be_windows=True)
     if encoding == WINDOWS and not skips.quiet:
         note(
-            f"Warning: {path} is not UTF-8, and is read as Windows-1252. "
-            "Unless it is in a Western European language, save it as UTF-8."
+            f"Warning: {path} is not UTF-8, and is read as Windows-1252. If `blockdraft inspect` "
+            "shows wrong letters, it is in another code page or has a damaged byte: save it as "
+            "UTF-8."
         )
     return encoding
 

@@ -17,6 +17,7 @@ MAX_DEPTH = 100
 UTF8 = "utf-8-sig"  # with or without a byte-order mark
 UTF16 = "utf-16"
 WINDOWS = "cp1252"
+MARK_AS_WINDOWS = "ï»¿"  # the byte-order mark of damaged UTF-8, which must not hide a header
 UNICODE_SAMPLE = 2**10  # bytes
 WINDOWS_SAMPLE = 2**23  # bytes; an English table may have its first accent far down
 BAD_BYTE = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of an undecodable byte
@@ -43,22 +44,16 @@ class TextFile(io.TextIOWrapper):
             raise EOFError
 
 
-def is_mostly_utf8(sample: bytes) -> bool:
-    text = sample.decode(errors="replace")
-    beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
-    return 2 * text.count("\ufffd") <= beyond_ascii
-
-
 def encoding_of(path: Path, may_be_windows: bool = False) -> str:
     """Excel and Notepad save tables and plain text as Windows-1252. JSON and code are Unicode."""
     with io.BufferedReader(Unpacked(path)) as file:
         sample = file.read(WINDOWS_SAMPLE if may_be_windows else UNICODE_SAMPLE)
-    # Offered Windows-1252, chardet takes it for one stray byte, and garbles the rest of the file.
-    default = WINDOWS if may_be_windows and not is_mostly_utf8(sample) else UTF8
+    last_resort = WINDOWS if may_be_windows else UTF8
     found = chardet.detect(
         sample,
-        include_encodings=(UTF8, UTF16, default),
-        no_match_encoding=default,
+        max_bytes=WINDOWS_SAMPLE,
+        include_encodings=("utf-8", UTF8, UTF16, last_resort),
+        no_match_encoding=last_resort,
         empty_input_encoding=UTF8,
         compat_names=False,
     )
@@ -93,7 +88,7 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
                 if len(line) > MAX_RECORD:
                     raise too_long(path, number)
                 file.check_whole()
-            yield line
+            yield line.removeprefix(MARK_AS_WINDOWS)
         file.check_whole()
 
 

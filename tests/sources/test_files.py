@@ -92,7 +92,15 @@ def test_a_large_cut_archive_gives_every_line_that_zlib_can_unpack(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_a_bad_byte_in_a_table_refuses_nothing_and_is_announced(name, encoding, tmp_path, capsys):
+    content = "prompt\nWhy?\nHow?\n".encode(encoding).replace(b"Why", b"Why\xff")
+    assert read(saved(tmp_path / name, content))[-2:] == [tiny.chat("Whyÿ?"), tiny.chat("How?")]
+    assert "has a damaged byte" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("name", [name for name in TEXTS if "json" in name])
 @pytest.mark.parametrize(("damaged", "word"), [(0, b"caf"), (1, b"Why")])
 def test_a_bad_byte_costs_its_record_alone(damaged, word, name, encoding, tmp_path, capsys):
     content = TEXTS[name].encode(encoding).replace(word, word + b"\xff")
