@@ -138,7 +138,7 @@ class Chat:
         if cut and not has_calls:
             return written
         ids = through_end(self._encode_after(header, body + closing), stop_ids)
-        if ids is None:
+        if not ids:
             ids = self._closed(header, body, closing, has_calls, stop_ids)
         if cut and ids and ids[-1] in stop_ids:
             ids.pop()
@@ -204,7 +204,7 @@ class Chat:
             self.tokenizer.eos_token_id,
             *names,
         ]
-        return [each for each in candidates if each in stop_ids][:1]
+        return [each for each in candidates if each is not None and each in stop_ids][:1]
 
     def _raw_prompt(self, messages: list[Message]) -> str:
         text = "\n\n".join(message["content"] for message in messages)
@@ -244,10 +244,10 @@ class Chat:
             self.warned.add(lost)
             note(
                 f"Warning: {self._name} leaves out {lost}, so the prompts lack them. "
-                f"If your server's have them, {OTHER_TEMPLATE}."
+                f"If your server shows them to the model, {OTHER_TEMPLATE}."
             )
 
 
-def through_end(ids: list[int], stop_ids: Collection[int]) -> list[int] | None:
-    """The ids up to and with the first end token, if there is one."""
-    return next((ids[: i + 1] for i, token in enumerate(ids) if token in stop_ids), None)
+def through_end(ids: list[int], stop_ids: Collection[int]) -> list[int]:
+    """The ids up to and with the first end token. Empty if there is none."""
+    return next((ids[: i + 1] for i, token in enumerate(ids) if token in stop_ids), [])
