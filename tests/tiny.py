@@ -90,7 +90,10 @@ def target(source=None):
 
 def save_target(folder, **changes):
     model(**{"eos_token_id": END} | changes).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    saved = tokenizer()
+    if changes.get("eos_token_id", END) is None:  # a target whose answers never end
+        saved.eos_token = None
+    saved.save_pretrained(folder)
     return folder
 
 

@@ -38,8 +38,8 @@ from blockdraft.target.chat import Chat
 from blockdraft.target.loading import (
     default_device,
     is_tokenizer_alone,
-    load_config,
     load_shape,
+    load_stop_ids,
     pick_dtype,
 )
 
@@ -73,7 +73,7 @@ def forecast(options: Options, started: float) -> None:
     guesses = (options[DraftSettings].block_size or defaults.block_size) - 1
 
     domains = read_domains(options, sources, chat, limits)
-    count_tokens(domains.values(), chat, stop_ids(target, chat), guesses)
+    count_tokens(domains.values(), chat, load_stop_ids(target, chat.tokenizer), guesses)
     for reason in dict.fromkeys(reason for each in domains.values() for reason in each.refused):
         note(f"Warning: some prompts are left out, as {reason}.")
 
@@ -128,15 +128,6 @@ def read_domains(
     if ignored := logged.differences(Sampling(), limits.max_new_tokens):
         note(f"A run would ignore the logged {'; '.join(ignored)}. Give it flags as you serve.")
     return domains
-
-
-def stop_ids(target: str, chat: Chat) -> set[int]:
-    """As far as the tokenizer and the config name them."""
-    named = None
-    if not is_tokenizer_alone(target):
-        named = getattr(load_config(target).get_text_config(), "eos_token_id", None)
-    found = [chat.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
-    return {token for token in found if token is not None}
 
 
 def print_forecast(results: dict[str, Any]) -> None:
