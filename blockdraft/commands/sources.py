@@ -10,6 +10,7 @@ from typing import Any
 from blockdraft.config import (
     DEFAULT_LENGTH,
     INSPECT_LIMIT,
+    CodeSettings,
     ColumnSettings,
     InspectSettings,
     Options,
@@ -22,7 +23,7 @@ from blockdraft.data.encoding import Encoder, encode_prompt
 from blockdraft.errors import InputError
 from blockdraft.sources.example import Conversation, Example, Skips
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle
+from blockdraft.sources.request_style import RequestStyle, read_templates
 from blockdraft.target.chat import Chat, Message, Refused, read_template
 from blockdraft.target.loading import load_config, load_stop_ids, load_tokenizer
 
@@ -40,13 +41,12 @@ def inspect(options: Options, started: float) -> None:
         stop_ids = load_stop_ids(target, chat.tokenizer)
         max_length = max_length_of(target, prompts.max_length)
         encoder = Encoder(chat, stop_ids, max_length, max_new_tokens=0, sampling=Sampling())
-    is_raw = chat is not None and chat.is_raw
+    code = options[CodeSettings]
+    style = RequestStyle.of(code, read_templates(code), chat)
     limit = settings.limit or (None if settings.json else INSPECT_LIMIT)
 
     skips = Skips()
-    conversations = read_source(
-        settings.source, options[ColumnSettings], RequestStyle(is_raw), skips
-    )
+    conversations = read_source(settings.source, options[ColumnSettings], style, skips)
     by_cut: Counter[bool] = Counter()
     for conversation in islice(conversations, limit):
         by_cut[conversation.cut] += 1
