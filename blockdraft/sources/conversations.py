@@ -76,13 +76,11 @@ def request_in(fields: Fields) -> Fields:
     return request | object_in(request.get("extra_body"))  # an argument of OpenAI's client
 
 
-def follow_path(value: Any, path: list[str]) -> Any:
-    for key in path:
-        value = parse_if_json(value)
-        if not isinstance(value, dict):
-            return None
-        value = fields_of(value).get(normalize_name(key))
-    return value
+def follow_path(fields: Fields, path: list[str]) -> Any:
+    *parents, last = map(normalize_name, path)
+    for key in parents:
+        fields = object_in(fields.get(key))
+    return fields.get(last)
 
 
 def value_at(fields: Fields, name: str) -> str | None:
@@ -238,6 +236,8 @@ def is_completion(fields: Fields, answer: Any, is_body: bool) -> bool:
 
 
 def session_id(fields: Fields) -> str | None:
+    if not has_any(fields, *SESSION_COLUMNS, "metadata"):
+        return None
     for key in SESSION_COLUMNS:
         if value := value_at(fields, key):
             return value

@@ -1,6 +1,7 @@
 """The fields of a record, whatever their letter case and however a table has stored them."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 from blockdraft.sources.text_files import parse_if_json
@@ -42,12 +43,15 @@ def normalize_name(name: object) -> str:
     return TO_SNAKE_CASE.get(lowered, lowered)
 
 
+normalize_key = lru_cache(maxsize=1024)(normalize_name)  # a file's records repeat a few keys
+
+
 def fields_of(record: Any) -> Fields:
     """An object's fields under their normalized names, without null, which pandas writes as NaN."""
     if not isinstance(record, dict):
         raise Refused("an object was expected")
     return {
-        normalize_name(key): value
+        normalize_key(key): value
         for key, value in record.items()
         if value is not None and not (isinstance(value, float) and math.isnan(value))
     }
