@@ -1,14 +1,15 @@
-"""Real processes under `accelerate launch`, with the files of configs/accelerate."""
+"""Real processes under `accelerate launch`, with the files of configs/accelerate.
+
+Imports would take most of the time, so most launchers are forked with them made, and fork their
+ranks. One launch of each distributed type is fresh: all its processes start as a user's do.
+"""
 
 import json
-import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -16,7 +17,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests import tiny
+from tests import forked, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +32,7 @@ SHARDED = {
     "zero2": ["master weights", "optimizer state"],
     "zero3": ["weights", "master weights", "optimizer state"],
 }
+FORKING = {"PET_START_METHOD": "fork", "PET_RUN_PATH": "1"}  # torchrun's flags, as variables
 
 
 def free_port():
@@ -39,27 +41,23 @@ def free_port():
         return free.getsockname()[1]
 
 
-@contextmanager
-def started(backend, arguments, *flags, port=None, cwd=None):
-    command = [sys.executable, "-m", "accelerate.commands.launch", *flags]
+def started(backend, arguments, *flags, port=None, cwd=".", fresh=False):
+    command = ["-m", "accelerate.commands.launch", *flags]
     command += ["--config_file", CONFIGS / f"{backend}.yaml", "--num_processes", 2]
-    command += ["--main_process_port", port or free_port(), "-m", "blockdraft", *arguments]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": cwd}
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    with subprocess.Popen([str(word) for word in command], env=environment, **options) as process:
-        try:
-            yield process
-        finally:
-            if process.poll() is None:
-                for each in (*psutil.Process(process.pid).children(recursive=True), process):
-                    each.kill()
+    command += ["--main_process_port", port or free_port()]
+    environment = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    if fresh:
+        command += ["-m", "blockdraft"]
+    else:
+        command += [Path(__file__).with_name("forked_rank.py")]
+        environment |= FORKING
+    return forked.python(*command, *arguments, environment=environment, cwd=cwd, fresh=fresh)
 
 
-def launch(backend, *arguments):
-    with started(backend, arguments) as process:
-        out, err = process.communicate(timeout=240)
-    assert process.returncode == 0, err
-    return out, err
+def launch(backend, *arguments, fresh=False):
+    with started(backend, arguments, fresh=fresh) as job:
+        assert job.wait() == 0, job.err
+        return job.out, job.err
 
 
 def on_two_nodes(arguments, folders):
@@ -71,8 +69,7 @@ def on_two_nodes(arguments, folders):
             nodes.append(
                 stack.enter_context(started("fsdp2", arguments, *flags, port=port, cwd=cwd))
             )
-        errors = [node.communicate(timeout=240)[1] for node in nodes]
-    return [error if node.returncode else None for node, error in zip(nodes, errors, strict=True)]
+        return [node.err if node.wait() else None for node in nodes]
 
 
 def assert_same_training(ours, expected):
@@ -96,7 +93,8 @@ def test_a_back_end_shards_its_state_and_ends_with_the_weights_of_one_process(
     for run in ("one", "two"):
         cli(*flags, tmp_path / run, "--steps", 2)
     cli(*flags, tmp_path / "one", "--steps", 8, "--micro-batch", 5)
-    out, err = launch(backend, *flags, tmp_path / "two", "--steps", 8, "--activation-checkpointing")
+    flags += tmp_path / "two", "--steps", 8, "--activation-checkpointing"
+    out, err = launch(backend, *flags, fresh=backend in ("ddp", "zero3"))
     assert not out
     assert err.count("A new run with --global-batch 6 would use them all") == 1
     assert err.count("FutureWarning") < 10
@@ -145,13 +143,14 @@ def test_a_folder_that_the_nodes_do_not_share_is_refused(prepared, tmp_path):
 def test_sigterm_to_one_rank_saves_on_all_and_one_process_continues(cli, prepared, tmp_path):
     flags = "train", "--data", prepared, *RECIPE, "--checkpoint-every", 10**6, "--out", tmp_path
     metrics = tmp_path / "metrics.jsonl"
-    with started("fsdp2", (*flags, "--steps", 10**6)) as process:
+    with started("fsdp2", (*flags, "--steps", 10**6), fresh=True) as job:
         while not (metrics.exists() and metrics.stat().st_size):
-            assert process.poll() is None, process.stderr.read()
+            assert job.process.is_alive(), job.err
             time.sleep(0.05)
-        workers = psutil.Process(process.pid).children()
+        workers = psutil.Process(job.process.pid).children()
         next(w for w in workers if w.environ().get("RANK") == "1").send_signal(signal.SIGTERM)
-        _, err = process.communicate(timeout=60)
+        job.wait(60)
+        err = job.err
     step = len(metrics.read_text().splitlines())
     assert f"Saved step {step}." in err
     assert (tmp_path / "draft/config.json").exists()

@@ -1,7 +1,6 @@
 """Real processes that are killed, interrupted or run out of disk."""
 
 import json
-import multiprocessing
 import os
 import random
 import resource
@@ -14,14 +13,9 @@ from safetensors.torch import load_file
 
 from blockdraft.cli import main
 from tests import tiny
+from tests.forked import PROCESSES
 
 pytestmark = pytest.mark.slow
-
-# A server that has imported torch forks each attempt, which saves seconds a time.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    ["blockdraft.commands", "pandas", "torch._dynamo", "transformers.models.llama.modeling_llama"]
-)
 
 
 def start(*arguments):

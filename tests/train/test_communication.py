@@ -1,17 +1,16 @@
 import json
-import subprocess
-import sys
 
 import pytest
+
+from tests import forked
 
 
 @pytest.mark.slow
 def test_no_back_end_sends_over_twice_what_it_must(repository):
-    command = [sys.executable, repository / "train/communication.py"]
-    command += ["--ranks", "8", "--micro-batches", "2"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    results = json.loads(done.stdout)
+    script = repository / "train/communication.py"
+    with forked.python(script, "--ranks", 8, "--micro-batches", 2) as job:
+        assert job.wait() == 0, job.err
+        results = json.loads(job.out)
     assert results["weights"] > 1e9
     ratios = {step["backend"]: step["ratio"] for step in results["steps"]}
     assert set(ratios) == {"ddp", "fsdp2", "zero1", "zero2", "zero3"}
