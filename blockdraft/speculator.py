@@ -1,11 +1,13 @@
 """The Python API."""
 
+import math
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, Literal
 
 from blockdraft.config import (
     DEFAULT_NEW_TOKENS,
@@ -16,6 +18,7 @@ from blockdraft.config import (
     Speculation,
     Verify,
 )
+from blockdraft.data.given_messages import given_tools, message_ids
 from blockdraft.errors import InputError
 from blockdraft.inference.engine import SPECULATIVE_BATCH, Engine
 from blockdraft.inference.models import Models
@@ -34,6 +37,48 @@ class Result:
     text: str
     produced: list[int]
     """Tokens produced by each verification pass."""
+    finish_reason: Literal["stop", "length"]
+    """Whether it ended at an end token or a stop string, or else at a limit."""
+    prompt_tokens: int
+
+
+def number(name: str, value: Any) -> Any:
+    """Python's own, since numpy's and torch's would pass the settings' checks unseen."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if not isinstance(value, Real) or not (isinstance(value, Integral) or math.isfinite(value)):
+        raise InputError(f"{name} must be a finite number, not {value!r:.40}.")
+    return value
+
+
+def whole_number(name: str, value: Any) -> int:
+    if (value := number(name, value)) != int(value):
+        raise InputError(f"{name} must be a whole number, not {value}.")
+    return int(value)
+
+
+def checked_sampling(verify: Verify = "coupled", **given: Any) -> Sampling:
+    """None leaves a setting at its default."""
+    numbers = {name: number(name, value) for name, value in given.items() if value is not None}
+    if "top_k" in numbers:
+        numbers["top_k"] = whole_number("top_k", numbers["top_k"])
+    return Sampling(verify=verify, **numbers)
+
+
+def checked_nodes(tree_nodes: Any) -> int | None:
+    if tree_nodes is None:
+        return None
+    return Speculation(tree_nodes=whole_number("tree_nodes", tree_nodes)).tree_nodes
+
+
+def seeds_for(seed: Any, count: int) -> list[int]:
+    if seed is None:
+        return [secrets.randbits(63) for _ in range(count)]
+    is_several = isinstance(seed, Iterable) and getattr(seed, "ndim", None) != 0
+    seeds = list(seed) if is_several else [seed] * count
+    if len(seeds) != count:
+        raise InputError(f"There are {len(seeds)} seeds for {count} prompts. Match them.")
+    return [int(number("seed", each)) % 2**63 for each in seeds]
 
 
 class Speculator:
@@ -90,12 +135,19 @@ class Speculator:
         tree_nodes: int | None = None,
         chain: bool = False,
         batch_size: int = SPECULATIVE_BATCH,
+        tools: Sequence[dict[str, Any]] | None = None,
     ) -> list[Result]:
-        """Answer each prompt: a user message, a list of chat messages or a list of token ids."""
-        if isinstance(prompts, str):
+        """Answer each prompt: a user message, a list of chat messages or a list of token ids.
+
+        Messages and `tools` may be in any spelling that logs are read in.
+        """
+        if isinstance(prompts, Mapping):
+            raise InputError("prompts must be a list. Pass one chat as [[message, ...]].")
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise InputError("prompts must be a list. Pass one message as [message].")
+        batch_size = whole_number("batch_size", batch_size)
         PrepareSettings(batch_size=batch_size)  # settings check their own bounds
-        sampling = Sampling(
+        sampling = checked_sampling(
             temperature=temperature,
             top_p=top_p,
             top_k=top_k,
@@ -104,12 +156,22 @@ class Speculator:
             repetition_penalty=repetition_penalty,
             draft_temperature=draft_temperature,
         )
-        uses_trees = self._uses_trees(sampling, tree_nodes, chain)
+        tree_nodes = checked_nodes(tree_nodes)
+        uses_trees = self._models.uses_trees(sampling, tree_nodes, chain)
         stops = self._stops(stop)
-        requests = self._requests(prompts, max_new_tokens, sampling, seed, stops)
+        requests = self._requests(list(prompts), tools, max_new_tokens, sampling, seed, stops)
         with self._engine(uses_trees, tree_nodes, batch_size) as engine:
             sequences = engine.generate(requests)
-        return [Result(each.tokens, stops.text(each.tokens), each.produced) for each in sequences]
+        return [
+            Result(
+                tokens=each.tokens,
+                text=stops.text(each.tokens),
+                produced=each.produced,
+                finish_reason="stop" if each.finish_reason == "stop" else "length",
+                prompt_tokens=len(each.request.prompt),
+            )
+            for each in sequences
+        ]
 
     def stream(
         self,
@@ -120,13 +182,15 @@ class Speculator:
         stop: str | Sequence[str] | None = None,
         tree_nodes: int | None = None,
         chain: bool = False,
+        tools: Sequence[dict[str, Any]] | None = None,
         **sampling: Any,
     ) -> Iterator[str]:
         """One answer's text, piece by piece. Sampling takes the keywords of `generate`."""
-        settings = Sampling(**sampling)
-        uses_trees = self._uses_trees(settings, tree_nodes, chain)
+        settings = checked_sampling(**sampling)
+        tree_nodes = checked_nodes(tree_nodes)
+        uses_trees = self._models.uses_trees(settings, tree_nodes, chain)
         stops = self._stops(stop)
-        (request,) = self._requests([prompt], max_new_tokens, settings, seed, stops)
+        (request,) = self._requests([prompt], tools, max_new_tokens, settings, seed, stops)
 
         def pieces() -> Iterator[str]:  # apart, so that bad input is refused before the first read
             with self._engine(uses_trees, tree_nodes, 1) as engine:
@@ -152,35 +216,37 @@ class Speculator:
             if not engine.has_work:
                 self._idle = {(uses_trees, nodes): engine}
 
-    def _uses_trees(self, sampling: Sampling, nodes: int | None, chain: bool) -> bool:
-        Speculation(tree_nodes=nodes)
-        return self._models.uses_trees(sampling, nodes, chain)
-
     def _stops(self, stop: str | Sequence[str] | None) -> Stops:
         return Stops(self._models.chat, [stop] if isinstance(stop, str) else list(stop or ()))
 
     def _requests(
         self,
         prompts: Sequence[Prompt],
+        tools: Sequence[dict[str, Any]] | None,
         max_new_tokens: int,
         sampling: Sampling,
         seed: int | Sequence[int] | None,
         stops: Stops,
     ) -> list[Request]:
+        max_new_tokens = math.ceil(number("max_new_tokens", max_new_tokens))
         PromptSettings(max_new_tokens=max_new_tokens)
-        if seed is None:
-            seed = [secrets.randbits(63) for _ in prompts]
-        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(prompts)
-        if len(seeds) != len(prompts):
-            raise InputError(
-                f"There are {len(seeds)} seeds for {len(prompts)} prompts. Match them."
-            )
+        seeds = seeds_for(seed, len(prompts))
+        definitions = given_tools(tools)
         requests = []
-        for number, (prompt, own_seed) in enumerate(zip(prompts, seeds, strict=True), 1):
+        for place, (prompt, own_seed) in enumerate(zip(prompts, seeds, strict=True), 1):
             try:
-                ids = self._models.encode(prompt)
+                ids = self._encode(prompt, definitions)
             except Refused as error:
-                raise InputError(f"Cannot answer prompt {number}: {error}.") from error
-            seeded = replace(sampling, seed=int(own_seed) % 2**63)
-            requests.append(Request(ids, max_new_tokens, seeded, stops))
+                raise InputError(f"Cannot answer prompt {place}: {error}.") from error
+            requests.append(Request(ids, max_new_tokens, replace(sampling, seed=own_seed), stops))
         return requests
+
+    def _encode(self, prompt: Any, tools: list[Any] | None) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, list | tuple) and any(isinstance(each, dict) for each in prompt):
+            limit = self._models.max_length(None)
+            prompt = message_ids(self._models.chat, list(prompt), tools, limit)
+        elif tools:
+            raise Refused("tools go only with text or a list of messages")
+        return self._models.encode(prompt)

@@ -1,7 +1,9 @@
 import shutil
 from itertools import zip_longest
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
@@ -11,8 +13,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from blockdraft import InputError, Speculator
 from blockdraft.config import Sampling
-from blockdraft.inference.sequence import Request
-from blockdraft.inference.text import Detokenizer
+from blockdraft.inference.sequence import Request, Sequence
+from blockdraft.inference.text import Detokenizer, Stops
 from blockdraft.target.chat import Chat
 from tests import tiny
 
@@ -67,6 +69,45 @@ def test_a_stream_survives_bytes_that_change_how_earlier_ones_read():
     assert pieces == ["", "é", "", "a", "a"]
 
 
+@pytest.mark.parametrize("strings", [[], ["never"]])
+def test_a_stream_decodes_each_token_a_bounded_number_of_times(strings, monkeypatch):
+    chat = Chat(tiny.tokenizer())
+    answer = "née à Paris. " * 60
+    tokens = chat.encode(answer)
+    decoded = []
+    text, step = Chat.text, Detokenizer.step
+    monkeypatch.setattr(Chat, "text", lambda *given: decoded.extend(given[1]) or text(*given))
+    monkeypatch.setattr(Detokenizer, "step", lambda *given: decoded.append(0) or step(*given))
+    stops = Stops(chat, strings)
+    sequence = Sequence(Request([0], len(tokens), stops=stops), len(tokens))
+
+    def updates():
+        for token in tokens:
+            sequence.extend([token], frozenset())
+            yield sequence
+
+    pieces = list(stops.stream(updates()))
+    assert ("".join(pieces), len(pieces) > 600) == (answer, True)
+    assert len(decoded) < 32 * len(tokens)  # against 450 times, if each update decoded all
+
+
+def test_a_result_tells_why_it_ended_and_how_long_its_prompt_was(speculator):
+    (ended,) = speculator.generate([[1, 2, 3]], 4, chain=True)
+    assert (ended.finish_reason, ended.tokens[-1], ended.prompt_tokens) == ("stop", tiny.END, 3)
+    (cut,) = speculator.generate([[1, 2, 3]], len(ended.tokens) - 1, chain=True)
+    assert cut.finish_reason == "length"
+
+
+def test_numpys_and_torchs_scalars_mean_what_pythons_do(speculator):
+    expected = speculator.generate(["Hi"], 6, 0.5, top_k=9, seed=3, tree_nodes=4)
+    given = {"top_k": np.int8(9), "seed": torch.tensor(3), "tree_nodes": np.array(4)}
+    assert speculator.generate(["Hi"], np.uint8(6), np.float16(0.5), **given) == expected
+    with pytest.raises(InputError, match="temperature must be a finite number"):
+        speculator.stream("Hi", temperature=np.float32("nan"))
+    with pytest.raises(InputError, match="top-p must be at most 1"):
+        Sampling(top_p=np.float32(2))
+
+
 def test_a_stream_that_is_left_unread_does_not_disturb_the_next_answer(speculator):
     expected = speculator.generate(["Count to 4"], 16, chain=True)
     stream = speculator.stream("Hi", 64, chain=True)
@@ -116,6 +157,17 @@ def test_without_a_seed_each_answer_is_fresh(speculator):
     ("arguments", "message"),
     [
         ({"prompts": "Hi"}, "must be a list"),
+        ({"prompts": {"role": "user", "content": "Hi"}}, "must be a list"),
+        ({"prompts": [{"role": "user", "content": "Hi"}]}, "a list of messages"),
+        ({"temperature": np.float32("nan")}, "temperature must be a finite number"),
+        ({"temperature": torch.tensor(-1.0)}, "temperature must be at least 0"),
+        ({"temperature": "hot"}, "temperature must be a finite number"),
+        ({"max_new_tokens": np.int64(0)}, "max-new-tokens must be at least 1"),
+        ({"top_k": 2.5}, "top_k must be a whole number"),
+        ({"seed": float("nan")}, "seed must be a finite number"),
+        ({"tools": {"name": "f"}}, "tools must be a list"),
+        ({"tools": [print]}, "Cannot read tools"),
+        ({"prompts": [[1]], "tools": [{"type": "function", "name": "f"}]}, "tools go only with"),
         ({"prompts": ["Hi", []]}, "prompt 2"),
         ({"prompts": [[999]]}, "token ids below 259"),
         ({"prompts": ["x" * 600]}, "under 512"),
