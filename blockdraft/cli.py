@@ -5,10 +5,12 @@ import os
 import signal
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import Field, fields
 from difflib import get_close_matches
 from importlib import metadata
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,7 +18,7 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from blockdraft.config import Options, flag
-from blockdraft.console import printable
+from blockdraft.console import note, printable
 from blockdraft.errors import InputError, first_line
 from blockdraft.usage import (
     COMMANDS,
@@ -27,6 +29,14 @@ from blockdraft.usage import (
     item_type,
     overview,
 )
+
+# Results would pass for those of all the values that were given.
+ONLY_ONCE = {
+    "--draft": "Give one. `blockdraft compare` takes a second as --against.",
+    "--against": "Give one.",
+    "--run": "Give one.",
+    "--prompts": "List all the files after one --prompts.",
+}
 
 
 class Parser(ArgumentParser):
@@ -117,9 +127,32 @@ def file_defaults(command: str, flags: Namespace) -> dict[str, Any]:
     return stored
 
 
+def check_repeats(command: str, arguments: Sequence[str]) -> None:
+    """Of a flag that is given twice, the last value counts, so that a script's can be replaced."""
+    own = fields_of(command)
+    flags = {"--config", *(flag(name) for name in own if own[name].type is not bool)}
+    flags -= {flag(name) for name in REPEATED}
+    values: defaultdict[str, list[list[str]]] = defaultdict(list)
+    words: list[str] = []  # after the latest flag
+    for argument in takewhile(lambda each: each != "--", arguments):
+        if argument.startswith("--"):
+            name, sign, value = argument.partition("=")
+            words = [value] if sign else []
+            values[name].append(words)
+        else:
+            words.append(argument)
+    for name, given in values.items():
+        if name in flags and any(each != given[-1] for each in given):
+            if name in ONLY_ONCE:
+                raise InputError(f"{name} is given {len(given)} times. {ONLY_ONCE[name]}")
+            last = " ".join(given[-1])
+            note(f"Warning: {name} is given {len(given)} times, so only {last:.200} counts.")
+
+
 def parse(command: str, arguments: Sequence[str]) -> Options:
     parser = make_parser(command)
     values = parser.parse_args(arguments)
+    check_repeats(command, arguments)
     from_file = []
     if values.config is not None:
         defaults = file_defaults(command, values)

@@ -84,6 +84,24 @@ def test_flags_override_the_config_file(tmp_path):
     assert options[RunSettings].data == ["one"]
 
 
+@pytest.mark.parametrize("name", ["--minutes", "--cache-gb", "--learning-rate"])
+def test_a_number_that_would_overflow_is_refused(name, cli):
+    assert f"{name} must be at most" in cli("run", name, "1e308", status=2).err
+
+
+@pytest.mark.parametrize("command", ["eval --draft a --draft=b", "eval --prompts a --prompts b"])
+def test_a_second_draft_or_prompts_flag_does_not_silently_replace_the_first(command, cli):
+    name = command.split()[1]
+    assert f"{name} is given 2 times" in cli(*command.split(), status=2).err
+
+
+def test_any_other_flag_takes_its_last_value_and_says_so(capsys):
+    options = parse("train", ["--data", "a", "--steps", "5", "--data", "b", "c", "--steps", "5"])
+    assert options[RunSettings].data == ["b", "c"]
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "--data is given 2 times, so only b c counts" in warning
+
+
 def test_every_recipe_parses(repository):
     recipes = list(repository.glob("configs/*.yaml"))
     assert recipes

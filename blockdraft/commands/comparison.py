@@ -6,7 +6,12 @@ from typing import Any
 
 import torch
 
-from blockdraft.commands.evaluation import claim_json, read_prompts, refuse_unanswered
+from blockdraft.commands.evaluation import (
+    claim_json,
+    read_prompts,
+    refuse_unanswered,
+    replayed_length,
+)
 from blockdraft.config import (
     DEFAULT_NEW_TOKENS,
     CompareSettings,
@@ -29,6 +34,7 @@ from blockdraft.eval.measure import decode_together
 from blockdraft.eval.prompts import Prompts
 from blockdraft.eval.results import is_comparison, sampling_to_json
 from blockdraft.files import write_json
+from blockdraft.formats.card import Card
 from blockdraft.formats.reading import load_draft, read_config
 from blockdraft.inference.models import Models, check_target_matches, for_decoding
 from blockdraft.report.saving import draft_settings
@@ -62,10 +68,12 @@ def measure(options: Options, against: str, prompts: Prompts) -> Comparison:
     is_estimate = options[CompareSettings].estimate
     if is_estimate:
         refuse_unanswered(prompts)
-    seen = seen_by(prompts.draft) | seen_by(against)
+    cards = [card_with_history(prompts.draft), card_with_history(against)]
+    seen = seen_by(prompts.draft, cards[0]) | seen_by(against, cards[1])
     models, other, settings = load_both(options, prompts.draft, against)
     assert models.draft is not None
-    max_length = models.max_length(options[PromptSettings].max_length)
+    default_length = replayed_length(cards) if is_estimate else None
+    max_length = models.max_length(options[PromptSettings].max_length or default_length)
     if is_estimate:
         domains = prompts.answered(models.chat, max_length, models.target.stop_ids, seen)
         settings["estimate"] = True
@@ -88,11 +96,10 @@ def measure(options: Options, against: str, prompts: Prompts) -> Comparison:
     return comparison(pairs, prompts.traffic, seen_counts, settings)
 
 
-def seen_by(draft: str) -> Set[int]:
-    seen = card_with_history(draft).seen
-    if seen is None:
+def seen_by(draft: str, card: Card) -> Set[int]:
+    if card.seen is None:
         note(f"{draft} has no record of its training prompts, so some of these may be among them.")
-    return seen or frozenset()
+    return card.seen or frozenset()
 
 
 def load_both(options: Options, draft: str, against: str) -> tuple[Models, Draft, dict[str, Any]]:

@@ -10,6 +10,7 @@ from blockdraft.commands.drafts import load_models, refuse_idle_corpus
 from blockdraft.commands.served import measure_server
 from blockdraft.config import (
     CHECK_LIMIT,
+    DEFAULT_LENGTH,
     DEFAULT_NEW_TOKENS,
     DEFAULT_PAGE,
     ColumnSettings,
@@ -100,7 +101,8 @@ def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
     models = load_models(options, prompts.draft, devices.shard_target)
     assert models.draft is not None
     models.draft.config = config.with_guesses(guesses)  # serving engines shorten the block too
-    max_length = models.max_length(limits.max_length)
+    default_length = replayed_length([card]) if settings.estimate else None
+    max_length = models.max_length(limits.max_length or default_length)
     evaluation = Evaluation(
         models,
         sampling,
@@ -131,6 +133,11 @@ def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
     results["verdict"] = judge(results, card).to_json()
     warn_of_seen_prompts(results, card)
     return results
+
+
+def replayed_length(cards: list[Card]) -> int:
+    """The default --max-length of --estimate: that of `prepare`, unless a draft trained on more."""
+    return max([DEFAULT_LENGTH, *(card.contexts.longest for card in cards if card.contexts)])
 
 
 def refuse_unanswered(prompts: Prompts) -> None:

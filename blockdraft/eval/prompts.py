@@ -1,11 +1,12 @@
 """The prompts that `eval`, `compare` and `check` were asked to use, by domain."""
 
 import math
+import re
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from random import Random
 
@@ -24,7 +25,9 @@ from blockdraft.sources.turns import Turns
 from blockdraft.target.chat import Chat, Refused
 
 HELD_OUT = "held_out"
-SPARE = 20  # times --limit are kept, since some may prove too long
+SPARE = 20  # times --limit are kept at first, since some may prove too long or have no answer
+GROWTH = 10  # if those are not enough, the file is read again for this many times more
+COMPRESSION_SUFFIX = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
 
 
 def examples_of(conversations: Iterable[Conversation], all_turns: bool) -> Iterator[Example]:
@@ -37,9 +40,9 @@ def examples_of(conversations: Iterable[Conversation], all_turns: bool) -> Itera
 class Drawn:
     """The examples of one domain that are kept: its first, or with --sample any."""
 
-    def __init__(self, selection: Selection, seed: int) -> None:
+    def __init__(self, selection: Selection, seed: int, spare: int) -> None:
         count = selection.limit or selection.sample
-        self.most = SPARE * max(count, 100) if count else math.inf
+        self.most = spare * max(count, 100) if count else math.inf
         self.reservoir = Reservoir[Example](int(self.most), seed) if selection.sample else None
         self.first: list[Example] = []
         self.traffic = 0  # all that it was offered
@@ -71,7 +74,7 @@ def named_sources(
     for entry in entries:
         name, source = split_name(entry)
         if name is None:
-            name = Path(source.removesuffix(".gz")).stem or source
+            name = Path(COMPRESSION_SUFFIX.sub("", source)).stem or source
             if name in sources and keeps_clashing:
                 name = source
         if name in sources or name in taken:
@@ -81,19 +84,20 @@ def named_sources(
 
 
 def read_prompt_files(
-    selection: Selection, columns: ColumnSettings, logged: LoggedSampling, seed: int
+    selection: Selection, columns: ColumnSettings, logged: LoggedSampling, seed: int, spare: int
 ) -> dict[str, Drawn]:
+    """With a larger `spare`, each domain begins with the same examples."""
     sources = named_sources(selection.prompts or [], [HELD_OUT] if selection.run else [])
     field = selection.group_by
     is_alone = len(sources) == 1 and not selection.run
     domains: dict[str, Drawn] = {}
     for name, source in sources.items():
-        skips = Skips()
+        skips = Skips(quiet=spare > SPARE)
         labels: set[str] = set()
         conversations = logged.counting(read_source(source, columns, RequestStyle(), skips, field))
         if field:
             conversations = checked_labels(conversations, field, labels)
-        own: defaultdict[str, Drawn] = defaultdict(partial(Drawn, selection, seed))
+        own: defaultdict[str, Drawn] = defaultdict(partial(Drawn, selection, seed, spare))
         with working(f"Reading {source}", skips.so_far):
             for example in examples_of(conversations, selection.all_turns):
                 drawn = own[example.conversation.domain if field else name]
@@ -118,6 +122,7 @@ class Prompts:
     limit: int | None
     traffic: dict[str, int]  # each domain's count of prompts, used or not
     logged: LoggedSampling
+    draw: Callable[[int], dict[str, Drawn]]  # with this many times the limit to spare
 
     @classmethod
     def read(
@@ -128,17 +133,36 @@ class Prompts:
         seed: int = 0,
     ) -> "Prompts":
         logged = LoggedSampling()
-        drawn = read_prompt_files(selection, columns, logged, seed)
+
+        @cache
+        def draw(spare: int) -> dict[str, Drawn]:
+            counted = logged if spare == SPARE else LoggedSampling()
+            return read_prompt_files(selection, columns, counted, seed, spare)
+
+        drawn = draw(SPARE)
         traffic = {HELD_OUT: len(held_out)} | {name: each.traffic for name, each in drawn.items()}
         if selection.sample:
             held_out = Random(seed).sample(held_out, len(held_out))
         limit = selection.limit or selection.sample
         files = {name: each.examples for name, each in drawn.items()}
-        return cls(selection.draft, list(held_out[:limit]), files, limit, traffic, logged)
+        return cls(selection.draft, list(held_out[:limit]), files, limit, traffic, logged, draw)
+
+    def examples(self, name: str) -> Iterator[Example]:
+        """All that a domain has, in the order of drawing. It reads on only when asked to."""
+        spare = SPARE
+        taken = 0
+        while True:
+            drawn = self.draw(spare)[name]
+            examples = drawn.examples
+            yield from examples[taken:]
+            taken = len(examples)
+            if taken < drawn.most:
+                return
+            spare *= GROWTH
 
     @property
     def has_answers(self) -> bool:
-        logged = (example.answer for examples in self.files.values() for example in examples)
+        logged = (example.answer for name in self.files for example in self.examples(name))
         return bool(self.held_out) or any(logged)
 
     def encoded(self, chat: Chat, max_length: int) -> dict[str, list[list[int]]]:
@@ -170,10 +194,10 @@ class Prompts:
     ) -> dict[str, list[Sample]]:
         domains = {HELD_OUT: self.held_out}
         skips = Skips()
-        for name, examples in self.files.items():
+        for name in self.files:
             samples = domains[name] = []
             counted = 0
-            for example in examples:
+            for example in self.examples(name):
                 try:
                     samples.append(encode(example))
                 except Refused as error:

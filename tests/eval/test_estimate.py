@@ -3,10 +3,14 @@ import json
 import pytest
 import torch
 
+from blockdraft.commands import evaluation
+from blockdraft.config import ColumnSettings, Selection
 from blockdraft.data.shards import Sample
-from blockdraft.eval import estimate, replay
+from blockdraft.eval import estimate, prompts, replay
+from blockdraft.formats.card import Card, Contexts
 from blockdraft.inference.models import Models
 from blockdraft.inference.sequence import Request
+from blockdraft.target.chat import Chat
 from tests import tiny
 
 
@@ -67,6 +71,36 @@ def test_all_turns_takes_every_answer_of_a_chat(cli, trained, tmp_path):
     for more, count in (([], 1), (["--all-turns"], 2)):
         cli("eval", *flags, *more)
         assert json.loads((tmp_path / "o").read_text())["domains"]["log"]["prompts"] == count
+
+
+def test_the_estimate_has_the_default_max_length_of_prepare(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "DEFAULT_LENGTH", 100)  # the target's context is 512
+    log = tiny.write_jsonl(tmp_path / "log.jsonl", [tiny.chat("a" * n, "b") for n in (1, 200)])
+    flags = "--draft", trained / "draft", "--prompts", log, "--estimate"
+    skipped = "Skipped 1 as its prompt leaves no room within --max-length 100"
+    assert skipped in cli("eval", *flags).err
+    assert skipped in cli("compare", *flags, "--against", trained / "draft").err
+    assert "Skipped" not in cli("eval", *flags, "--max-length", 300).err
+    assert evaluation.replayed_length([Card(), Card(contexts=Contexts(1, 2, 9000))]) == 9000
+
+
+@pytest.mark.parametrize("count", [{"limit": 3}, {"sample": 3}])
+def test_a_limit_counts_usable_answers_however_late_they_come(count, tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "SPARE", 1)  # so that 100 are kept at first
+    records = [tiny.chat(f"Unanswered {n}") for n in range(300)]
+    records += [tiny.chat("Too long " * 9, "No"), *(tiny.chat("Hi", each) for each in "abc")]
+    log = tiny.write_jsonl(tmp_path / "log.jsonl", records)
+    read = prompts.Prompts.read(Selection(prompts=[str(log)], **count), ColumnSettings())
+    assert len(read.files["log"]) == 100
+    assert read.has_answers
+    chat = Chat(tiny.tokenizer())
+    samples = read.answered(chat, 40, {tiny.END})["log"]
+    assert sorted(chat.text(sample.answer) for sample in samples) == ["a", "b", "c"]
+
+
+def test_a_domain_is_named_without_its_files_compression():
+    files = ["a.jsonl.gz", "b.csv.bz2", "logs/c.jsonl.xz", "d.json.ZST", "e.v2.jsonl"]
+    assert list(prompts.named_sources(files)) == ["a", "b", "c", "d", "e.v2"]
 
 
 def test_a_field_with_too_many_values_is_refused(cli, trained, tmp_path):
