@@ -9,6 +9,7 @@ torch promises nothing about the operators of FBGEMM and oneDNN that are called 
 pyproject.toml allows only the releases between two on which `.ci/versions` has tested them.
 """
 
+import os
 import platform
 
 import torch
@@ -19,11 +20,17 @@ from blockdraft.target.compiled.linear import CompiledLinear
 
 TYPICAL_ROWS = 16
 FP32_ROUNDING = 2.0**-25
+# oneDNN and torch's wrapper of it each keep the kernels of 1,024 shapes, at about 0.6 MB a shape,
+# and every length of a prompt is a new shape. A decoding loop needs only a few dozen.
+CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+CACHED_SHAPES = 128
 
 
 class PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
+        for name in CACHE_VARIABLES:  # each is read at its cache's first use
+            os.environ.setdefault(name, str(CACHED_SHAPES))
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
         self.bias = bias
 
