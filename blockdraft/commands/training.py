@@ -9,6 +9,7 @@ from blockdraft.config import DEFAULT_MINUTES, Options, RunSettings, TargetSetti
 from blockdraft.console import is_main_process, note
 from blockdraft.errors import InputError
 from blockdraft.eval.table import print_table
+from blockdraft.formats.engines import as_argument
 from blockdraft.run.forecast import Forecast
 from blockdraft.run.job import open_job
 from blockdraft.run.prepare import prepare_all
@@ -37,7 +38,8 @@ def run(options: Options, started: float) -> None:
         results = reporting.run(state)
     if is_main_process():
         print_table(results)
-        note(f"Try it: blockdraft generate --draft {shlex.quote(str(job.folder.draft))} PROMPT")
+        draft = shlex.quote(as_argument(str(job.folder.draft)))
+        note(f"Try it: blockdraft generate --draft {draft} PROMPT")
 
 
 def prepare(options: Options, started: float) -> None:

@@ -24,6 +24,7 @@ from blockdraft.formats.dflash import Origin, read_key
 VERSION = 1
 MANIFEST = "manifest.json"
 FAIR = "fair"
+COUNTS = ("prompts", "held_out", "cut_short", "training_tokens")
 LARGEST_VOCABULARY = 2**22
 SCHEMA = pa.schema(
     {
@@ -60,6 +61,39 @@ class Sample:
         return xxhash.xxh3_64_intdigest(self.ids[: self.start].numpy().astype("<i4").tobytes())
 
 
+def read_amount(stored: dict[str, Any], key: str, *types: type) -> Any:
+    """As `read_key`, for a number that is finite and not negative."""
+    value = read_key(stored, key, *types)
+    if value is not None and not 0 <= value < np.inf:
+        raise TypeError(repr(key))
+    return value
+
+
+def read_counts(stored: dict[str, Any], key: str, required: Sequence[str] = ()) -> dict[str, int]:
+    """Empty until a chunk gives the first count."""
+    counts = read_key(stored, key, dict)
+    return {name: read_amount(counts, name, int) for name in [*counts, *required] if counts}
+
+
+def read_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Those that are computed with are checked. The others are only compared."""
+    settings = read_key(stored, "settings", dict)
+    for key in ("max_length", "max_new_tokens"):
+        if read_amount(settings, key, int) == 0:
+            raise TypeError(repr(key))
+    for key in ("answers", "data"):
+        read_key(settings, key, str)
+    return settings
+
+
+def read_shard_names(stored: dict[str, Any]) -> list[str]:
+    names = read_key(stored, "shards", list)
+    is_lost = bool(stored.get("counts")) and not names
+    if is_lost or not all(isinstance(name, str) and name == Path(name).name for name in names):
+        raise TypeError("'shards'")
+    return names
+
+
 @dataclass(frozen=True)
 class Round:
     """One reading of the sources. Each after the first takes only the records that are new."""
@@ -92,13 +126,13 @@ class Round:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Round":
         return cls(
-            number=read_key(stored, "number", int),
+            number=read_amount(stored, "number", int),
             digest=read_key(stored, "digest", str),
-            size=read_key(stored, "size", int),
-            shards=read_key(stored, "shards", int),
-            cursor=read_key(stored, "cursor", int),
-            prompts=read_key(stored, "prompts", int),
-            settled=read_key(stored, "settled", int, NoneType),
+            size=read_amount(stored, "size", int),
+            shards=read_amount(stored, "shards", int),
+            cursor=read_amount(stored, "cursor", int),
+            prompts=read_amount(stored, "prompts", int),
+            settled=read_amount(stored, "settled", int, NoneType),
         )
 
 
@@ -167,17 +201,22 @@ class Manifest:
         stored = read_json(path)
         check_version(stored.get("format_version"), VERSION, path)
         try:
+            goal = Goal(
+                read_amount(stored, "prompts", int, NoneType),
+                read_amount(stored, "minutes", int, float, NoneType),
+            )
+            rounds = read_key(stored, "rounds", list, NoneType) or []
             return cls(
-                origin=Origin.from_json(stored["origin"]),
-                settings=dict(stored["settings"]),
-                shards=list(stored["shards"]),
-                checksums=dict(stored.get("checksums", {})),
-                cursor=stored["cursor"],
-                counts=dict(stored["counts"]),
-                skipped=dict(stored["skipped"]),
-                goal=Goal(stored["prompts"], stored["minutes"]),
-                seconds=stored["seconds"],
-                rounds=[Round.from_json(each) for each in stored.get("rounds", [])],
+                origin=Origin.from_json(read_key(stored, "origin", dict)),
+                settings=read_settings(stored),
+                shards=read_shard_names(stored),
+                checksums=read_key(stored, "checksums", dict, NoneType) or {},
+                cursor=read_amount(stored, "cursor", int),
+                counts=read_counts(stored, "counts", COUNTS),
+                skipped=read_counts(stored, "skipped"),
+                goal=goal,
+                seconds=read_amount(stored, "seconds", int, float),
+                rounds=[Round.from_json(each) for each in rounds],
             )
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged at {first_line(error)}. Restore it.") from error

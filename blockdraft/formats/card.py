@@ -12,7 +12,7 @@ from blockdraft.draft.config import DraftConfig
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import check_version, has_keys, read_json
 from blockdraft.formats.dflash import read_key
-from blockdraft.formats.engines import Pairing
+from blockdraft.formats.engines import Pairing, as_argument
 from blockdraft.formats.reading import locate_draft, read_keys
 from blockdraft.formats.verdict import Verdict
 from blockdraft.target.loading import explained, load_config, revision_of
@@ -173,9 +173,12 @@ class Card:
         contexts = read_key(stored, "contexts", dict, NoneType)
         lineage = read_key(stored, "lineage", list, NoneType) or []
         seen = read_key(stored, "seen", str, NoneType)
+        revision = read_key(stored, "revision", str, NoneType)
+        if revision and revision.startswith("-"):  # no commit does, and it would be a flag
+            raise TypeError("'revision'")
         return cls(
             target=read_key(stored, "target", str, NoneType),
-            revision=read_key(stored, "revision", str, NoneType),
+            revision=revision,
             family=read_key(stored, "family", str, NoneType),
             digest=read_key(stored, "digest", str, NoneType),
             steps=read_key(stored, "steps", int, NoneType),
@@ -211,4 +214,5 @@ class Card:
         }
 
     def pairing(self, config: DraftConfig) -> Pairing:
-        return Pairing(config, self.target or "TARGET", self.revision, self.family)
+        target = as_argument(self.target or "TARGET")
+        return Pairing(config, target, self.revision, self.family)

@@ -14,6 +14,7 @@ from blockdraft.formats.verdict import WARNINGS
 
 PAGE = "README.md"
 TITLES = {"dflash": "DFlash", "dflash2": "DFlash2"}  # by architecture
+MARKUP = re.compile(r"[<>\[\]`&*:]")
 SIGNATURE = "<!-- Written by blockdraft from card.json. Remove this line to keep your edits. -->"
 
 
@@ -28,6 +29,12 @@ def literal(text: str) -> str:
         return f"`{one_line(text)}`"
     fence = "`" * (longest_run + 1)
     return f"{fence} {one_line(text)} {fence}"
+
+
+def yaml_text(text: str) -> str:
+    """A quoted string that also does nothing where a viewer takes the front matter for Markdown."""
+    quoted = json.dumps(text)
+    return MARKUP.sub(lambda match: f"\\u{ord(match[0]):04x}", quoted)
 
 
 def write_card(folder: Path, card: Card, config: DraftConfig, format: str = "draft") -> None:
@@ -46,7 +53,7 @@ def render(card: Card, config: DraftConfig, format: str, draft: str = ".") -> st
     """`draft` is its path from the page's folder."""
     base_model = ""
     if card.target and not Path(card.target).is_absolute():  # a hub name
-        base_model = f"base_model: {json.dumps(card.target)}\n"
+        base_model = f"base_model: {yaml_text(card.target)}\n"
     paragraphs = [
         f"---\n{base_model}tags: [speculative-decoding, dflash]\n---\n{SIGNATURE}",
         f"# A {TITLES[config.architecture]} draft",

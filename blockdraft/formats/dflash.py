@@ -41,7 +41,7 @@ def read_key(stored: dict[str, Any], key: str, *types: type) -> Any:
     The TypeError names only the key, as the caller knows the file.
     """
     value = stored.get(key) if isinstance(stored, dict) else None
-    if not isinstance(value, types):
+    if not isinstance(value, types) or (isinstance(value, int) and value.bit_length() > 64):
         raise TypeError(repr(key))
     return value
 

@@ -96,6 +96,11 @@ def speculators_objection(config: DraftConfig) -> str | None:
     return None
 
 
+def as_argument(path: str) -> str:
+    """So that no command takes it for a flag. No hub name starts with a dash."""
+    return f"./{path}" if path.startswith("-") else path
+
+
 def at_revision(pairing: Pairing) -> list[str]:
     return ["--revision", pairing.revision] if pairing.revision else []
 

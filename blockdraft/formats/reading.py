@@ -1,6 +1,8 @@
 """Open a draft in any format. Each is first put into the keys and names of the DFlash one."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import check_version, read_json
 from blockdraft.formats import gguf_file, speculators
+from blockdraft.formats.bounds import check_values
 from blockdraft.formats.dflash import SHORTLIST, VERSION, Origin, config_from_json
 from blockdraft.quant.storage import dequantized
 from blockdraft.target.identity import Identity
@@ -20,6 +23,25 @@ from blockdraft.target.loading import explained, locate
 from blockdraft.target.weights import find, read_tensors
 
 UNFINISHED = "unfinished_export"  # a key of the config.json that stands in while an export runs
+DAMAGE = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    StrictDataclassError,
+    TypeError,
+    ValueError,
+)
+
+
+@contextmanager
+def explained_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except DAMAGE as error:
+        raise InputError(f"{path} is damaged at {first_line(error)}. Restore the file.") from error
 
 
 def locate_draft(name: str, option: str) -> str:
@@ -45,7 +67,7 @@ def read_keys(name: str, option: str) -> tuple[dict[str, Any], Path]:
 def read_config(name: str, option: str = "--draft") -> tuple[DraftConfig, Origin | None]:
     """A draft's shape and origin, without loading its weights."""
     stored, path = read_keys(name, option)
-    try:
+    with explained_damage(path):
         origin = None
         if ours := stored.get("blockdraft"):
             check_version(ours["format_version"], VERSION, path)
@@ -54,9 +76,9 @@ def read_config(name: str, option: str = "--draft") -> tuple[DraftConfig, Origin
             if origin is None and (verifier := speculators.verifier(stored)):
                 origin = Origin(Identity(verifier))
             stored = speculators.as_dflash(stored, path)
-        return config_from_json(stored, path), origin
-    except (KeyError, TypeError, AttributeError, StrictDataclassError) as error:
-        raise InputError(f"{path} is damaged at {first_line(error)}. Restore the file.") from error
+        config = config_from_json(stored, path)
+        check_values(config)
+    return config, origin
 
 
 def checked_shortlist(tokens: Any, vocab_size: int, where: object) -> list[int] | None:
@@ -96,9 +118,10 @@ def load_draft(name: str, option: str = "--draft") -> Draft:
         for key in speculators.TARGETS_TENSORS:
             tensors.pop(key, None)
     tensors = {re.sub("_codebook$", "_codebook.weight", k): v for k, v in tensors.items()}
+    with explained_damage(path), torch.device("meta"):  # a damaged size takes no memory
+        check_tensors(Draft(config), tensors, name)
     with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random state
         draft = Draft(config)
-    check_tensors(draft, tensors, name)
     draft.load_state_dict(tensors, assign=True)
     draft.shortlist = checked_shortlist(shortlist, config.vocab_size, shortlist_path)
     return draft.requires_grad_(False)

@@ -1,10 +1,17 @@
 """The config of the speculators package. Its tensors have the DFlash checkpoint's names."""
 
+from types import NoneType
 from typing import Any
 
 from blockdraft.draft.config import DraftConfig
 from blockdraft.errors import InputError
-from blockdraft.formats.dflash import CLASS_NAMES, DFLASH2_KEYS, architecture_keys, config_to_json
+from blockdraft.formats.dflash import (
+    CLASS_NAMES,
+    DFLASH2_KEYS,
+    architecture_keys,
+    config_to_json,
+    read_key,
+)
 
 KIND = "speculators_model_type"
 # Some checkpoints hold copies of the target's tensors, which we take from the target.
@@ -46,7 +53,7 @@ def to_json(config: DraftConfig, target: str, architectures: list[str]) -> dict[
 
 def verifier(stored: dict[str, Any]) -> str | None:
     """The target's name."""
-    return stored["speculators_config"]["verifier"]["name_or_path"]
+    return read_key(stored["speculators_config"]["verifier"], "name_or_path", str, NoneType)
 
 
 def as_dflash(stored: dict[str, Any], where: object) -> dict[str, Any]:

@@ -16,14 +16,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from blockdraft.config import DraftSettings
+from blockdraft.config import Architecture, DraftSettings
 from blockdraft.data.domains import Domain
 from blockdraft.data.shards import MANIFEST, Manifest, Sample
 from blockdraft.draft.network import Draft
@@ -40,7 +41,14 @@ from blockdraft.files import (
 )
 from blockdraft.formats.card import FACTS, Card, is_card
 from blockdraft.formats.card_page import write_card
-from blockdraft.formats.dflash import SHORTLIST, Origin, is_shortlist, save_draft, stored_tensors
+from blockdraft.formats.dflash import (
+    SHORTLIST,
+    Origin,
+    is_shortlist,
+    read_key,
+    save_draft,
+    stored_tensors,
+)
 from blockdraft.target.weights import WEIGHTS
 from blockdraft.train import checkpoint
 from blockdraft.train.checkpoint import Checkpoint
@@ -132,6 +140,10 @@ class RunFolder:
         path = self.path / "run.json"
         stored = read_json(path) if path.exists() else {"format_version": VERSION}
         check_version(stored.get("format_version"), VERSION, path)
+        try:
+            check_record(stored)
+        except TypeError as error:
+            raise InputError(f"{path} is damaged at {error}. Restore it.") from error
         return stored
 
     def record_prepared(
@@ -296,6 +308,30 @@ class RunFolder:
 
     def claim_report(self) -> None:
         claim(self.report, is_eval_results)
+
+
+def check_record(stored: dict[str, Any]) -> None:
+    """The parts of run.json that are read back. The TypeError names the key."""
+
+    def section(holder: dict[str, Any], key: str) -> dict[str, Any]:
+        return read_key(holder, key, dict) if key in holder else {}
+
+    def check_list(holder: dict[str, Any], key: str, kind: type) -> None:
+        if key in holder and not all(type(each) is kind for each in read_key(holder, key, list)):
+            raise TypeError(repr(key))
+
+    prepare = section(stored, "prepare")
+    check_list(prepare, "data", str)
+    check_list(section(stored, "domains"), "data", str)
+    check_list(section(stored, "domains"), "folders", str)
+    check_list(section(stored, "written"), "drafts", str)
+    read_key(section(stored, "train"), "init", str, NoneType)
+    flags = section(prepare, "draft")
+    check_list(flags, "target_layer_ids", int)
+    if flags.get("architecture") not in (None, *get_args(Architecture)):
+        raise TypeError("'architecture'")
+    for key in flags.keys() - {"architecture", "target_layer_ids"}:
+        read_key(flags, key, int)
 
 
 def claim(path: Path, is_ours: Callable[[Path], bool]) -> None:

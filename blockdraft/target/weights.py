@@ -14,6 +14,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import cached_file
 
+from blockdraft.errors import InputError
 from blockdraft.files import read_json
 from blockdraft.quant.storage import dequantized
 
@@ -27,10 +28,24 @@ def find(location: str, file: str) -> Path | None:
     return Path(found) if found else None
 
 
+def indexed_files(index: Path) -> set[str]:
+    """Judged by their names, since in the hub's cache every file is a link out of its folder."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
+        raise InputError(f"{index} is damaged at 'weight_map'. Restore the file.")
+    files = set(weight_map.values())
+    for file in sorted(files):
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise InputError(
+                f"{index} names a file outside its folder: {file!r:.200}. Move the weights in."
+            )
+    return files
+
+
 def read_tensors(location: str, mapped: bool = True) -> dict[str, Tensor]:
     """Mapped tensors hold their whole file in memory. Others can be freed one by one."""
     index = find(location, INDEX)
-    files = set(read_json(index)["weight_map"].values()) if index else {WEIGHTS}
+    files = indexed_files(index) if index else {WEIGHTS}
     tensors: dict[str, Tensor] = {}
     for file in files:
         if (path := find(location, file)) is None:

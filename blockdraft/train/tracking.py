@@ -66,7 +66,7 @@ def trim_metrics(path: Path, step: int) -> None:
     """Drop the lines after a checkpoint, since their steps are about to run again."""
     kept = []
     for line in path.read_bytes().splitlines(keepends=True) if path.exists() else []:
-        logged = re.match(rb'\{"step": (\d+),', line)
+        logged = re.match(rb'\{"step": (\d{1,18}),', line)
         is_later = logged is not None and int(logged[1]) > step
         if line.endswith(b"\n") and not is_later:
             kept.append(line)

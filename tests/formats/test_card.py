@@ -2,13 +2,15 @@ import json
 import shlex
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
 from gguf import GGUFReader
 from markdown_it import MarkdownIt
 
-from blockdraft.config import DEFAULT_TARGET
+from blockdraft.cli import parse
+from blockdraft.config import DEFAULT_TARGET, GenerateSettings
 from blockdraft.errors import InputError
 from blockdraft.formats.card import Card, Source, is_card
 from blockdraft.formats.card_page import write_card
@@ -30,10 +32,14 @@ def commands(folder):
 
 
 def test_a_run_leaves_a_card_with_its_figures_and_none_of_its_text(
-    cli, target_folder, prompts, tmp_path
+    cli, target_folder, prompts, tmp_path, monkeypatch
 ):
+    monkeypatch.chdir(tmp_path)
+    tmp_path /= "-my $(run)'s"
     flags = "--target", target_folder, "--data", prompts, "--max-new-tokens", 8, "--steps", 3
-    cli("run", *flags, "--out", tmp_path)
+    advice = cli("run", *flags, f"--out={tmp_path.name}").err.partition("Try it: ")[2]
+    command, *arguments = shlex.split(advice)[1:]
+    assert Path(parse(command, arguments)[GenerateSettings].draft).resolve() == tmp_path / "draft"
     page = (tmp_path / "draft/README.md").read_text()
     report = json.loads((tmp_path / "report.json").read_text())
     (validation,) = report["validation"].values()
@@ -69,6 +75,25 @@ def test_names_stay_text_in_the_page_and_in_its_commands(tmp_path):
     html = MarkdownIt().render(page)
     assert not any(part in html for part in ("<script", "<a ", "<h1>f", "\x1b"))
     assert commands(tmp_path)[0][2:5] == [name, "--revision", "abc"]
+
+
+def test_no_text_of_a_strangers_card_is_markup_even_to_a_viewer_without_front_matter(draft):
+    text = "<img src=x> [a](b) <https://c>\n\n    rm -r ~\r```\n# d"
+    texts = dict.fromkeys(("target", "revision", "family", "digest"), text)
+    named = {"data": [{"name": text, "answers": 1, "tokens": 2}], "lineage": [{"name": text}]}
+    (draft / "card.json").write_text(json.dumps(STORED_CARD | texts | named | {"round": 1}))
+    write_card(draft, Card.read(str(draft)), tiny.config(tiny.target()))
+    html = MarkdownIt().render((draft / "README.md").read_text())
+    assert not any(part in html for part in ("<img", "<a ", "<h1>d"))
+    assert [words[0] for words in commands(draft)] == ["vllm", "python"]
+
+
+def test_a_target_that_starts_with_a_dash_does_not_become_a_flag(cli, draft, tmp_path_factory):
+    (draft / "card.json").write_text(json.dumps(STORED_CARD | {"target": "--trust-remote-code"}))
+    out = tmp_path_factory.mktemp("export")
+    cli("export", "--draft", draft, "--format", "fp8", "--out", out)
+    assert commands(out)[0][:3] == ["vllm", "serve", "./--trust-remote-code"]
+    assert not any("--trust-remote-code" in words for words in commands(out))
 
 
 def test_a_page_that_the_user_wrote_stays(cli, trained, tmp_path):
@@ -127,6 +152,8 @@ def test_our_card_and_shortlist_are_told_from_other_files(draft):
     [
         ({"target": 5}, "target"),
         ({"steps": "many"}, "steps"),
+        ({"revision": "--trust-remote-code"}, "revision"),
+        ({"decoded": STORED_CARD["decoded"] | {"temperature": 10**400}}, "temperature"),
         ({"data": None}, "data"),
         ({"data": [5]}, "name"),
         ({"data": [{"name": "logs", "answers": "1", "tokens": 2}]}, "answers"),

@@ -119,6 +119,23 @@ def test_the_experts_of_a_quantized_mixture_are_joined(tmp_path):
     torch.testing.assert_close(found, source.state_dict(), rtol=0.07, atol=1e-4)
 
 
+@pytest.mark.parametrize("for_packing", [False, True])
+def test_a_weight_index_may_name_only_files_within_its_folder(for_packing, tmp_path):
+    folder = tiny.save_target(tmp_path / "target")
+    outside = (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
+    (folder / "linked.safetensors").symlink_to(outside)  # as in the hub's cache
+
+    def load(file):
+        index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(outside), file)}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        return load_model(str(folder), torch.float32, for_packing)
+
+    assert load("linked.safetensors").config.hidden_size == 32
+    for file in ("../outside.safetensors", str(outside)):
+        with pytest.raises(InputError, match=r"model\.safetensors\.index\.json"):
+            load(file)
+
+
 def test_a_draft_trains_against_a_quantized_target(cli, prompts, tmp_path):
     publish(tmp_path / "target", "NVFP4")
     flags = "--target", tmp_path / "target", "--data", prompts, "--max-new-tokens", 6, "--steps", 2
