@@ -30,14 +30,6 @@ from blockdraft.usage import (
     overview,
 )
 
-# Results would pass for those of all the values that were given.
-ONLY_ONCE = {
-    "--draft": "Give one. `blockdraft compare` takes a second as --against.",
-    "--against": "Give one.",
-    "--run": "Give one.",
-    "--prompts": "List all the files after one --prompts.",
-}
-
 
 class Parser(ArgumentParser):
     def __init__(self, command: str) -> None:
@@ -143,8 +135,10 @@ def check_repeats(command: str, arguments: Sequence[str]) -> None:
             words.append(argument)
     for name, given in values.items():
         if name in flags and any(each != given[-1] for each in given):
-            if name in ONLY_ONCE:
-                raise InputError(f"{name} is given {len(given)} times. {ONLY_ONCE[name]}")
+            if (command, name) == ("eval", "--draft"):  # its results would pass for both drafts'
+                raise InputError(
+                    f"--draft is given {len(given)} times. Give one, or use `blockdraft compare`."
+                )
             last = " ".join(given[-1])
             note(f"Warning: {name} is given {len(given)} times, so only {last:.200} counts.")
 

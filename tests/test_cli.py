@@ -89,10 +89,8 @@ def test_a_number_that_would_overflow_is_refused(name, cli):
     assert f"{name} must be at most" in cli("run", name, "1e308", status=2).err
 
 
-@pytest.mark.parametrize("command", ["eval --draft a --draft=b", "eval --prompts a --prompts b"])
-def test_a_second_draft_or_prompts_flag_does_not_silently_replace_the_first(command, cli):
-    name = command.split()[1]
-    assert f"{name} is given 2 times" in cli(*command.split(), status=2).err
+def test_a_second_draft_does_not_silently_replace_the_first(cli):
+    assert "--draft is given 2 times" in cli("eval", "--draft", "a", "--draft=b", status=2).err
 
 
 def test_any_other_flag_takes_its_last_value_and_says_so(capsys):
