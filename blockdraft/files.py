@@ -108,7 +108,7 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}. Restore the file.") from error
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object. Restore the file.")
