@@ -16,8 +16,8 @@ from blockdraft.config import DEFAULT_MINUTES, ColumnSettings
 from blockdraft.eval.benchmarking import machine, run_blockdraft
 from blockdraft.run.folder import RunFolder
 from blockdraft.sources.example import Conversation, Skips
-from blockdraft.sources.reading import STANDARD_LIBRARY, read_source
-from blockdraft.sources.request_style import RequestStyle
+from blockdraft.sources.reading import read_source
+from blockdraft.sources.request_style import STANDARD_LIBRARY, RequestStyle
 
 SET_ASIDE_EVERY = 8  # files of the library
 

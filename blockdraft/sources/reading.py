@@ -6,7 +6,6 @@ and each record becomes a conversation in `conversations`.
 """
 
 import re
-import sysconfig
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -34,12 +33,11 @@ from blockdraft.sources.exports import nested_rows
 from blockdraft.sources.folder_contents import folder_contents
 from blockdraft.sources.records import Record, hub_records, suffix
 from blockdraft.sources.repository import repository_conversations
-from blockdraft.sources.request_style import RequestStyle
+from blockdraft.sources.request_style import STANDARD_LIBRARY, RequestStyle
 from blockdraft.sources.shapes.sessions import join_and_split
 from blockdraft.sources.text_files import UnusableFile
 from blockdraft.target.chat import Refused
 
-STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 # Not every Python ships these, and they are test suites and tables more than code.
 STANDARD_LIBRARY_EXTRAS = frozenset({"test", "tests", "idlelib", "lib2to3", "encodings"})
 HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]+){0,2}")
