@@ -77,7 +77,7 @@ def as_json(conversation: Conversation) -> str:
     extras = {"tools": conversation.tools, "chat_template_kwargs": conversation.variables}
     present: dict[str, Any] = {key: value for key, value in extras.items() if value}
     if conversation.is_completion:
-        present["completion"] = True
+        present["raw"] = True
     if conversation.suffix is not None:
         present["suffix"] = conversation.suffix
     return json.dumps({"messages": conversation.messages} | present)

@@ -235,6 +235,12 @@ def is_completion(fields: Fields, answer: Any, is_body: bool) -> bool:
     return openai_completions.is_completion(fields, endpoint_of(fields), response, is_body)
 
 
+def is_inspected_completion(fields: Fields, messages: list[Message]) -> bool:
+    """As `inspect --json` writes one."""
+    roles = [message["role"] for message in messages]
+    return fields.get("raw") is True and roles in (["user"], ["user", "assistant"])
+
+
 def session_id(fields: Fields) -> str | None:
     if not has_any(fields, *SESSION_COLUMNS, "metadata"):
         return None
@@ -296,11 +302,12 @@ def conversation_of(
     check_replayable(fields, is_request)
 
     is_raw = column == "prompt" and is_completion(fields, answer, is_body=bool(request))
-    suffix = openai_completions.suffix_of(fields) if is_raw else None
     if is_raw:
         messages = completion_messages(fields)
     else:
         messages = prompt_messages(fields, column, is_request)
+        is_raw = is_inspected_completion(fields, messages)
+    suffix = openai_completions.suffix_of(fields) if is_raw else None
     opening = first_user_message(messages)
     if not opening.strip():
         raise Refused("its prompt is empty")

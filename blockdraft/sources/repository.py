@@ -44,7 +44,7 @@ def around_gap(lines: list[str], body: range, most: int, lots: random.Random) ->
     if len(prefix) > most:
         prefix = prefix[-most:].split("\n", 1)[-1]
     if len(suffix) > most // 2:
-        suffix = suffix[: most // 2].rpartition("\n")[0]
+        suffix = suffix[: most // 2].rpartition("\n")[0] or "\n"
     return prefix, suffix
 
 

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from blockdraft.commands.sources import as_json
 from blockdraft.config import ColumnSettings
 from blockdraft.sources.code.functions import functions_in
 from blockdraft.sources.code.pieces import excerpt_pieces
@@ -204,6 +205,14 @@ def test_a_gap_is_a_few_lines_between_the_files_own_text(code):
         (message,) = each.messages
         gap = r"[^\n]*(\n[^\n]*){0,3}"
         assert re.search(re.escape(message["content"]) + gap + re.escape(each.suffix), go_file())
+
+
+def test_what_inspect_writes_is_read_as_the_same_requests(code, tmp_path):
+    made = read(code, infill_share=0.5)
+    (tmp_path / "a.jsonl").write_text("\n".join(map(as_json, made)))
+    for each, again in zip(made, read(tmp_path / "a.jsonl"), strict=True):
+        assert (again.messages, again.suffix) == (each.messages, each.suffix)
+        assert again.is_completion == each.is_completion
 
 
 def test_a_target_without_a_template_gets_only_code_to_continue(code):

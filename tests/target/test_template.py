@@ -124,5 +124,5 @@ def test_inspect_shows_a_completion_and_its_suffix():
     completion = Conversation(messages, "here", "", is_completion=True, suffix=")")
     assert preview(completion, None).startswith("== here (a completion)\n")
     assert preview(completion, None).endswith("-- suffix\n)")
-    expected = {"messages": messages, "completion": True, "suffix": ")"}
+    expected = {"messages": messages, "raw": True, "suffix": ")"}
     assert json.loads(as_json(completion)) == expected
