@@ -98,6 +98,10 @@ TRAINING_PRECISION = (
     "the dtype of the target and of the draft's training; auto is bf16 on a GPU, and keeps the "
     "target in fp32 on a CPU. The formats below bf16 apply only to the draft's matmuls"
 )
+ESTIMATE_LENGTH = (
+    f"the target's context length; with --estimate {config.DEFAULT_LENGTH}, or the draft's "
+    "longest training sample if that is longer"
+)
 UNUSED = "accepted, but has no effect on this command"
 
 COMMANDS = {
@@ -216,6 +220,7 @@ COMMANDS = {
             config.DeviceSettings,
         ),
         defaults={
+            "max_length": ESTIMATE_LENGTH,
             "verify": "coupled; --engine turns that into tokenwise",
             "draft_temperature": "that of --temperature, or 0 where --engine drafts greedily",
             "tree_nodes": "the fastest size at each step; a chain with --engine, or with "
@@ -237,7 +242,7 @@ COMMANDS = {
             config.ColumnSettings,
             config.Sampling,
         ),
-        defaults={"verify": "", "draft_temperature": ""},
+        defaults={"max_length": ESTIMATE_LENGTH, "verify": "", "draft_temperature": ""},
         texts={"verify": UNUSED, "draft_temperature": UNUSED},
     ),
     "report": Command(
