@@ -7,7 +7,7 @@ is too long if its opening alone is.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -80,15 +80,14 @@ def bisected(turns: list[int], opening: Callable[[int], str | None]) -> list[int
     return bisected(turns[:middle], opening) + bisected(turns[middle:], opening)
 
 
-def screened(examples: list[Example], chat: Chat, max_length: int) -> list[Example]:
-    """The same examples, with those marked that their conversation shows to be too long."""
-    by_conversation: defaultdict[int, list[Example]] = defaultdict(list)
+def screened(examples: Iterable[Example], chat: Chat, max_length: int) -> Iterator[Example]:
+    """The same examples. Once many are of one conversation, those too long are marked."""
+    # By each conversation's id, which stays its own while its examples are held here.
+    met: defaultdict[int, list[Example]] = defaultdict(list)
+    too_long: dict[int, set[int]] = {}
     for example in examples:
-        by_conversation[id(example.conversation)].append(example)
-    too_long = {
-        identity: too_long_turns(own, chat, max_length) if len(own) >= FEWEST_SCREENED else set()
-        for identity, own in by_conversation.items()
-    }
-    return [
-        replace(each, is_too_long=each.turn in too_long[id(each.conversation)]) for each in examples
-    ]
+        identity = id(example.conversation)
+        met[identity].append(example)
+        if len(met[identity]) == FEWEST_SCREENED:
+            too_long[identity] = too_long_turns(example.conversation.examples(), chat, max_length)
+        yield replace(example, is_too_long=example.turn in too_long.get(identity, ()))

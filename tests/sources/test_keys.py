@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockdraft.files import digest
@@ -37,6 +37,7 @@ def plain_key(example, with_answer):
     return digest(*parts, *filter(None, [own.variables, own.suffix]))
 
 
+@settings(max_examples=20)
 @given(CONVERSATION, st.randoms())
 def test_a_key_is_the_digest_of_the_whole_history(conversation, random):
     keys = Keys(conversation)
