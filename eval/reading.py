@@ -137,7 +137,7 @@ def anthropic_stream(deltas: int) -> Iterator[Record]:
     """One answer, with an event for each word."""
     block = {"type": "text", "text": ""}
     delta = {"type": "text_delta", "text": " word"}
-    events = [
+    events: list[Record] = [
         {"type": "message_start", "message": {"role": "assistant"}},
         {"type": "content_block_start", "index": 0, "content_block": block},
         *[{"type": "content_block_delta", "index": 0, "delta": delta}] * deltas,
