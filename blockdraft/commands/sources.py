@@ -20,6 +20,7 @@ from blockdraft.config import (
 )
 from blockdraft.console import note, printable, working
 from blockdraft.data.encoding import Encoder, encode_prompt
+from blockdraft.data.lengths import screened
 from blockdraft.errors import InputError
 from blockdraft.sources.example import Conversation, Example, Skips
 from blockdraft.sources.reading import read_source
@@ -92,7 +93,7 @@ def preview(conversation: Conversation, encoder: Encoder | None) -> str:
         if conversation.suffix is not None:
             parts += ["-- suffix", conversation.suffix]
     else:
-        for example in conversation.examples():
+        for example in screened(conversation.examples(), encoder.chat, encoder.max_length):
             parts += token_lines(example, encoder)
     # JSON can hold half of a surrogate pair, which no terminal can be sent.
     return printable("\n".join(parts)).encode(errors="backslashreplace").decode()

@@ -13,6 +13,7 @@ from random import Random
 from blockdraft.config import ColumnSettings, Selection
 from blockdraft.console import note, working
 from blockdraft.data.encoding import encode_logged, encode_prompt
+from blockdraft.data.lengths import screened
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
 from blockdraft.sources.example import Conversation, Example, Skips
@@ -173,7 +174,8 @@ class Prompts:
         self, chat: Chat, max_length: int, uncounted: Set[int] = frozenset()
     ) -> dict[str, list[Sample]]:
         """Prompts with a fingerprint in `uncounted` do not count towards the limit."""
-        return self._samples(partial(encode_prompt, chat=chat, max_length=max_length), uncounted)
+        encode = partial(encode_prompt, chat=chat, max_length=max_length)
+        return self._samples(encode, chat, max_length, uncounted)
 
     def answered(
         self,
@@ -187,17 +189,17 @@ class Prompts:
                 raise Refused("it has no answer for --estimate to replay")
             return encode_logged(example, chat, max_length, stop_ids)
 
-        return self._samples(encode, uncounted)
+        return self._samples(encode, chat, max_length, uncounted)
 
     def _samples(
-        self, encode: Callable[[Example], Sample], uncounted: Set[int]
+        self, encode: Callable[[Example], Sample], chat: Chat, max_length: int, uncounted: Set[int]
     ) -> dict[str, list[Sample]]:
         domains = {HELD_OUT: self.held_out}
         skips = Skips()
         for name in self.files:
             samples = domains[name] = []
             counted = 0
-            for example in self.examples(name):
+            for example in screened(self.examples(name), chat, max_length):
                 try:
                     samples.append(encode(example))
                 except Refused as error:
