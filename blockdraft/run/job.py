@@ -26,6 +26,7 @@ from blockdraft.run.inputs import InitialDraft, Stored, TargetFacts
 from blockdraft.run.memory import Estimate
 from blockdraft.run.plan import Flags, RunPlan, resolve, target_name
 from blockdraft.sources.reading import is_remote
+from blockdraft.sources.text_files import has_bad_byte
 from blockdraft.target.adapter import Target
 from blockdraft.target.chat import read_template
 from blockdraft.target.loading import default_device, load_target
@@ -87,6 +88,8 @@ def open_job(options: Options, entries: list[str], budget: Budget) -> Iterator[J
     """Lock the run folder, read what it holds, and resolve the settings."""
     settings = options[RunSettings]
     folder = RunFolder(Path(settings.out).expanduser())
+    if has_bad_byte(str(folder.path)):  # neither Arrow nor safetensors can open such a path
+        raise InputError(f"The name {settings.out} is not UTF-8. Give --out another folder.")
     flags = Flags(options, entries, budget.minutes)
     init = None if settings.init is None else InitialDraft.read(settings.init, folder)
     if flags.prepares:

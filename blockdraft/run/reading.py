@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from blockdraft import ranks
 from blockdraft.config import ColumnSettings, PrepareSettings, Sampling
-from blockdraft.console import note, working
+from blockdraft.console import note, printable, working
 from blockdraft.data.labels import update_labels
 from blockdraft.data.lengths import too_long_turns
 from blockdraft.data.prepare import Examples
@@ -105,7 +105,7 @@ class Reading:
         style = RequestStyle(plan.chat.is_raw)
         for source in plan.sources:
             for each in read_source(source, columns, style, skips, job.flags.group_by):
-                yield replace(each, source=source) if take_turns else each
+                yield replace(each, source=printable(source)) if take_turns else each
 
     def _compare(self, split: Split, stored: Manifest) -> Found:
         """Refuses sources that have neither a name nor a prompt in common with the stored ones."""

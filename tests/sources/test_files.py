@@ -248,3 +248,15 @@ def test_a_file_name_in_latin_1_is_read_and_shown(kind, tmp_path, cli):
         (frame.to_parquet if kind == "parquet" else frame.to_feather)(content)
     assert read(saved(path, content.getvalue())) == CHATS
     assert f"caf\\udce9.{kind}" in cli("inspect", path).out
+
+
+def test_a_name_in_latin_1_may_be_a_source_and_not_a_run_folder(
+    target_folder, prompts, tmp_path, cli
+):
+    name = tmp_path / os.fsdecode(b"caf\xe9")
+    path = saved(name.with_suffix(".jsonl"), TEXTS["a.jsonl"])
+    flags = "--target", target_folder, "--data", path, prompts, "--max-new-tokens", 2
+    cli("prepare", *flags, "--out", tmp_path / "run")
+    sources = {sample.source for sample in tiny.stored_samples(tmp_path / "run")}
+    assert sources == {f"{tmp_path}/caf\\udce9.jsonl", str(prompts)}
+    assert "Give --out another folder" in cli("prepare", *flags, "--out", name, status=2).err
