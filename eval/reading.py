@@ -200,7 +200,9 @@ def prepare(source: str, chat: Chat) -> int:
 
 
 def forecast(source: str, chat: Chat) -> int:
-    domains = read_traffic({"log": source}, ColumnSettings(), False, None, LoggedSampling(), set())
+    domains = read_traffic(
+        {"log": source}, ColumnSettings(), RequestStyle(), None, LoggedSampling(), set()
+    )
     count_tokens(domains.values(), chat, {chat.tokenizer.eos_token_id}, CPU_DEFAULTS.block_size - 1)
     return len(domains["log"].counted)
 

@@ -9,6 +9,7 @@ from rich.text import Text
 from blockdraft.commands.evaluation import claim_json
 from blockdraft.config import (
     DEFAULT_LENGTH,
+    CodeSettings,
     ColumnSettings,
     DraftSettings,
     ForecastSettings,
@@ -34,6 +35,7 @@ from blockdraft.run.forecast import rough
 from blockdraft.sources.grouping import refuse_unlabelled
 from blockdraft.sources.logged_sampling import LoggedSampling
 from blockdraft.sources.reading import is_remote
+from blockdraft.sources.request_style import RequestStyle, read_templates
 from blockdraft.target.chat import Chat
 from blockdraft.target.loading import (
     default_device,
@@ -122,7 +124,9 @@ def read_domains(
     field = options[GroupSettings].group_by
     logged = LoggedSampling()
     labels: set[str] = set()
-    domains = read_traffic(sources, options[ColumnSettings], chat.is_raw, field, logged, labels)
+    code = options[CodeSettings]
+    style = RequestStyle.of(code, read_templates(code), chat)
+    domains = read_traffic(sources, options[ColumnSettings], style, field, logged, labels)
     if field:
         refuse_unlabelled(field, labels)
     if ignored := logged.differences(Sampling(), limits.max_new_tokens):

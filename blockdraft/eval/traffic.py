@@ -98,7 +98,7 @@ class TrafficFigures(TypedDict):
 def read_traffic(
     sources: dict[str, str],
     columns: ColumnSettings,
-    is_raw: bool,
+    style: RequestStyle,
     group_by: str | None,
     logged: LoggedSampling,
     labels: set[str],
@@ -107,7 +107,7 @@ def read_traffic(
     domains: dict[str, Traffic] = {}
     for name, source in sources.items():
         size = max(FEWEST_RECORDS, SAMPLED_RECORDS // len(sources))
-        records, each_stands_for = sample_source(source, size, columns, is_raw, group_by, labels)
+        records, each_stands_for = sample_source(source, size, columns, style, group_by, labels)
         own: defaultdict[str, Traffic] = defaultdict(Traffic)
         for example in served_turns(logged.counting(records), is_whole=each_stands_for == 1):
             traffic = own[example.conversation.domain if group_by else name]
@@ -141,16 +141,14 @@ def sample_source(
     source: str,
     size: int,
     columns: ColumnSettings,
-    is_raw: bool,
+    style: RequestStyle,
     group_by: str | None,
     labels: set[str],
 ) -> tuple[list[Conversation], float]:
     """Shuffled records, and how many each stands for."""
     skips = Skips()
     reservoir = Reservoir[Conversation](size)
-    conversations = read_source(
-        source, columns, RequestStyle(is_raw), skips, group_by, reservoir.wants_next
-    )
+    conversations = read_source(source, columns, style, skips, group_by, reservoir.wants_next)
     if group_by:
         conversations = checked_labels(conversations, group_by, labels)
     usable = 0

@@ -16,7 +16,14 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 
 from blockdraft import ranks
 from blockdraft.budget import Budget
-from blockdraft.config import DeviceSettings, Options, PromptSettings, RunSettings, TargetSettings
+from blockdraft.config import (
+    CodeSettings,
+    DeviceSettings,
+    Options,
+    PromptSettings,
+    RunSettings,
+    TargetSettings,
+)
 from blockdraft.console import note, working
 from blockdraft.data.domains import Domain
 from blockdraft.errors import InputError
@@ -26,6 +33,7 @@ from blockdraft.run.inputs import InitialDraft, Stored, TargetFacts
 from blockdraft.run.memory import Estimate
 from blockdraft.run.plan import Flags, RunPlan, resolve, target_name
 from blockdraft.sources.reading import is_remote
+from blockdraft.sources.request_style import read_templates
 from blockdraft.sources.text_files import has_bad_byte
 from blockdraft.target.adapter import Target
 from blockdraft.target.chat import read_template
@@ -93,7 +101,11 @@ def open_job(options: Options, entries: list[str], budget: Budget) -> Iterator[J
     flags = Flags(options, entries, budget.minutes)
     init = None if settings.init is None else InitialDraft.read(settings.init, folder)
     if flags.prepares:
-        flags = replace(flags, chat_template=read_template(options[PromptSettings].chat_template))
+        flags = replace(
+            flags,
+            chat_template=read_template(options[PromptSettings].chat_template),
+            request_templates=read_templates(options[CodeSettings]),
+        )
         for entry in entries:
             is_remote(entry)  # refuses a missing path, before a run folder is made
 

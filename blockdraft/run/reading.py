@@ -22,7 +22,6 @@ from blockdraft.sources.example import NO_LABEL, Conversation, Skips
 from blockdraft.sources.grouping import checked_labels, refuse_unlabelled
 from blockdraft.sources.logged_sampling import LoggedSampling
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.split import Split
 
 # Data of another version never grows. A corrected reader needs no new one: the prompts that it
@@ -102,9 +101,8 @@ class Reading:
         columns = job.options[ColumnSettings]
         is_fair = plan.stored is None or plan.stored.has_fair_shares
         take_turns = is_fair and len(plan.sources) > 1
-        style = RequestStyle(plan.chat.is_raw)
         for source in plan.sources:
-            for each in read_source(source, columns, style, skips, job.flags.group_by):
+            for each in read_source(source, columns, plan.style, skips, job.flags.group_by):
                 yield replace(each, source=printable(source)) if take_turns else each
 
     def _compare(self, split: Split, stored: Manifest) -> Found:

@@ -5,6 +5,7 @@ import pytest
 from blockdraft.config import ColumnSettings
 from blockdraft.eval import traffic
 from blockdraft.sources.logged_sampling import LoggedSampling
+from blockdraft.sources.request_style import RequestStyle
 from blockdraft.target.chat import Chat
 from tests import tiny
 
@@ -16,7 +17,7 @@ def session(turns):
 def read(records, folder):
     log = str(tiny.write_jsonl(folder / "log.jsonl", records))
     found = traffic.read_traffic(
-        {"log": log}, ColumnSettings(), False, None, LoggedSampling(), set()
+        {"log": log}, ColumnSettings(), RequestStyle(), None, LoggedSampling(), set()
     )
     return found["log"]
 

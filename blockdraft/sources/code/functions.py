@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from functools import cache
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from tree_sitter import Node, Parser
@@ -177,7 +177,7 @@ def function_at(node: Node, parent: Node, notes: dict[int, Node]) -> Function | 
     return Function(name, signature, description.strip(), start, body_start, rows.stop)
 
 
-def functions_in(code: str, path: PurePath) -> Iterator[Function]:
+def functions_in(code: str, path: Path) -> Iterator[Function]:
     """In their order, without those within another, or on one line."""
     grammar = GRAMMAR_BY_SUFFIX.get(path.suffix.lower()) or GRAMMARS.get(language_of(path))
     if grammar is None:
