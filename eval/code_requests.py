@@ -17,9 +17,9 @@ import torch
 from blockdraft.config import DEFAULT_MINUTES, ColumnSettings
 from blockdraft.eval.benchmarking import machine, run_blockdraft
 from blockdraft.run.folder import RunFolder
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle
 
 TEST_REQUESTS = {
     "edit": RequestStyle(

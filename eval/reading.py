@@ -37,10 +37,10 @@ from blockdraft.data.prepare import BATCHES_PER_SHARD
 from blockdraft.eval.benchmarking import machine
 from blockdraft.eval.prompts import Prompts
 from blockdraft.eval.traffic import count_tokens, read_traffic
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.example import Skips
 from blockdraft.sources.logged_sampling import LoggedSampling
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.split import Split
 from blockdraft.target.chat import Chat, Message, Refused
 from blockdraft.target.loading import load_tokenizer

@@ -32,10 +32,10 @@ from blockdraft.files import write_json
 from blockdraft.inference.models import chat_for
 from blockdraft.run.advice import Machine, advice, trainable
 from blockdraft.run.forecast import rough
+from blockdraft.sources.code.request_style import RequestStyle, read_templates
 from blockdraft.sources.grouping import refuse_unlabelled
 from blockdraft.sources.logged_sampling import LoggedSampling
 from blockdraft.sources.reading import is_remote
-from blockdraft.sources.request_style import RequestStyle, read_templates
 from blockdraft.target.chat import Chat
 from blockdraft.target.loading import (
     default_device,

@@ -22,9 +22,9 @@ from blockdraft.console import note, printable, working
 from blockdraft.data.encoding import Encoder, encode_prompt
 from blockdraft.data.lengths import screened
 from blockdraft.errors import InputError
+from blockdraft.sources.code.request_style import RequestStyle, read_templates
 from blockdraft.sources.example import Conversation, Example, Skips
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle, read_templates
 from blockdraft.target.chat import Chat, Message, Refused, read_template
 from blockdraft.target.loading import load_config, load_stop_ids, load_tokenizer
 

@@ -15,7 +15,7 @@ from blockdraft.run.job import open_job
 from blockdraft.run.prepare import prepare_all
 from blockdraft.run.report import ReportStage
 from blockdraft.run.train import TrainStage
-from blockdraft.sources.request_style import STANDARD_LIBRARY
+from blockdraft.sources.code.request_style import STANDARD_LIBRARY
 
 # Of a run's budget. On a GPU, each visit to an answer in training costs about as much as making it.
 PREPARE_SHARE = {"cpu": 0.55, "cuda": 0.2}

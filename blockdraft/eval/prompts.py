@@ -16,11 +16,11 @@ from blockdraft.data.encoding import encode_logged, encode_prompt
 from blockdraft.data.lengths import screened
 from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.example import Conversation, Example, Skips
 from blockdraft.sources.grouping import checked_labels, refuse_unlabelled
 from blockdraft.sources.logged_sampling import LoggedSampling
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.reservoir import Reservoir
 from blockdraft.sources.turns import Turns
 from blockdraft.target.chat import Chat, Refused

@@ -21,11 +21,11 @@ from blockdraft.data.loops import loops
 from blockdraft.eval.figures import mean_length
 from blockdraft.eval.lookup import replay_lookup
 from blockdraft.eval.results import Interval
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.example import Conversation, Example, Skips
 from blockdraft.sources.grouping import checked_labels
 from blockdraft.sources.logged_sampling import LoggedSampling
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.reservoir import Reservoir
 from blockdraft.sources.turns import Turns, is_from_log
 from blockdraft.target.chat import Chat, Refused, TooLong

@@ -32,9 +32,9 @@ from blockdraft.run.folder import RunFolder
 from blockdraft.run.inputs import InitialDraft, Stored, TargetFacts
 from blockdraft.run.memory import Estimate
 from blockdraft.run.plan import Flags, RunPlan, resolve, target_name
+from blockdraft.sources.code.request_style import read_templates
+from blockdraft.sources.files.text_files import has_bad_byte
 from blockdraft.sources.reading import is_remote
-from blockdraft.sources.request_style import read_templates
-from blockdraft.sources.text_files import has_bad_byte
 from blockdraft.target.adapter import Target
 from blockdraft.target.chat import read_template
 from blockdraft.target.loading import default_device, load_target

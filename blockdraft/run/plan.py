@@ -35,7 +35,7 @@ from blockdraft.errors import InputError, refuse_changes
 from blockdraft.files import digest
 from blockdraft.run.folder import RunFolder
 from blockdraft.run.inputs import InitialDraft, Stored, TargetFacts
-from blockdraft.sources.request_style import RequestStyle
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.target.chat import Chat
 from blockdraft.train.checkpoint import Checkpoint
 from blockdraft.train.state import Recipe, Setup

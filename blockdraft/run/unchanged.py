@@ -16,7 +16,7 @@ from blockdraft.data.labels import missing_labels
 from blockdraft.files import atomic, digest, file_checksum
 from blockdraft.run.job import Job
 from blockdraft.run.plan import PreparePlan
-from blockdraft.sources.code_files import is_code, may_be_code
+from blockdraft.sources.code.code_files import is_code, may_be_code
 
 STAMP = ".last-reading"
 

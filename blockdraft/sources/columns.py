@@ -11,7 +11,7 @@ from blockdraft.sources.batches import is_batch_output
 from blockdraft.sources.conversations import ANSWER_COLUMNS, request_in
 from blockdraft.sources.example import NAMED_PER_REASON, Skips
 from blockdraft.sources.fields import fields_of, normalize_name
-from blockdraft.sources.text_files import UnusableFile
+from blockdraft.sources.files.text_files import UnusableFile
 
 # If a file starts with this many records that have no prompt, its columns are at fault.
 MAX_UNKNOWN_RECORDS = 10_000

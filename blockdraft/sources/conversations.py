@@ -21,6 +21,7 @@ from blockdraft.sources.fields import (
     object_in,
     objects_in,
 )
+from blockdraft.sources.files.text_files import is_too_deep, parse_if_json
 from blockdraft.sources.logged_sampling import logged_sampling
 from blockdraft.sources.messages import messages_of
 from blockdraft.sources.records import TOO_DEEP, as_json
@@ -37,7 +38,6 @@ from blockdraft.sources.responses import (
 from blockdraft.sources.shapes import gemini, openai_completions, openai_responses
 from blockdraft.sources.shapes.envelopes import plain_record
 from blockdraft.sources.shapes.traces import request_body, turns_in
-from blockdraft.sources.text_files import is_too_deep, parse_if_json
 from blockdraft.target.chat import Message, Refused
 
 LIST_COLUMNS = ("messages", "conversations", "conversation", "turns")

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from blockdraft.sources.text_files import parse_if_json
+from blockdraft.sources.files.text_files import parse_if_json
 from blockdraft.target.chat import Refused
 
 Fields = dict[str, Any]

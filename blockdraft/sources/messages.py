@@ -14,6 +14,7 @@ from blockdraft.sources.fields import (
     normalize_name,
     objects_in,
 )
+from blockdraft.sources.files.text_files import parse_if_json
 from blockdraft.sources.shapes import (
     anthropic,
     bedrock,
@@ -24,7 +25,6 @@ from blockdraft.sources.shapes import (
     swe_agent,
 )
 from blockdraft.sources.shapes.openai_chat import function_tool, tool_call
-from blockdraft.sources.text_files import parse_if_json
 from blockdraft.target.chat import Message, Refused
 
 __all__ = [

@@ -1,8 +1,8 @@
 """Whatever --data names, read into conversations.
 
-A source is a file, a folder or a hub dataset. Source code becomes requests in `repository`. Data
-becomes raw records in `data_files`, which are joined or unwrapped here where an export needs it,
-and each record becomes a conversation in `conversations`.
+A source is a file, a folder or a hub dataset. Source code becomes requests in `code`. Data
+becomes raw records in `files`, which are joined or unwrapped here where an export needs it, and
+each record becomes a conversation in `conversations`.
 """
 
 import re
@@ -17,7 +17,9 @@ from typing import Any
 from blockdraft.config import ColumnSettings
 from blockdraft.errors import InputError
 from blockdraft.sources.batches import BatchOutputs, is_batch_output
-from blockdraft.sources.code_files import LANGUAGES, is_code
+from blockdraft.sources.code.code_files import LANGUAGES, is_code
+from blockdraft.sources.code.repository import repository_conversations
+from blockdraft.sources.code.request_style import STANDARD_LIBRARY, RequestStyle
 from blockdraft.sources.columns import MAX_UNKNOWN_RECORDS, NO_PROMPT, AnswerColumn, Promptless
 from blockdraft.sources.conversations import (
     ANSWER_COLUMNS,
@@ -27,15 +29,13 @@ from blockdraft.sources.conversations import (
     conversation_of,
     find_column,
 )
-from blockdraft.sources.data_files import DATA_SUFFIXES, file_records
 from blockdraft.sources.example import Conversation, Skips
 from blockdraft.sources.exports import nested_rows
-from blockdraft.sources.folder_contents import folder_contents
+from blockdraft.sources.files.data_files import DATA_SUFFIXES, file_records
+from blockdraft.sources.files.folder_contents import folder_contents
+from blockdraft.sources.files.text_files import UnusableFile
 from blockdraft.sources.records import Record, hub_records, suffix
-from blockdraft.sources.repository import repository_conversations
-from blockdraft.sources.request_style import STANDARD_LIBRARY, RequestStyle
 from blockdraft.sources.shapes.sessions import join_and_split
-from blockdraft.sources.text_files import UnusableFile
 from blockdraft.target.chat import Refused
 
 # Not every Python ships these, and they are test suites and tables more than code.

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from blockdraft.errors import InputError, first_line
-from blockdraft.sources.compression import unpacked_name
-from blockdraft.sources.text_files import MAX_DEPTH
+from blockdraft.sources.files.compression import unpacked_name
+from blockdraft.sources.files.text_files import MAX_DEPTH
 
 TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels"
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from blockdraft.sources.fields import Fields, first_object, kind_of, normalize_name, object_in
+from blockdraft.sources.files.text_files import parse_if_json
 from blockdraft.sources.messages import tools_of
-from blockdraft.sources.text_files import parse_if_json
 
 THINKING_SWITCHES = ("thinking", "enable_thinking")  # templates differ in the name
 

@@ -13,6 +13,7 @@ from blockdraft.sources.fields import (
     object_in,
     objects_in,
 )
+from blockdraft.sources.files.text_files import parse_if_json
 from blockdraft.sources.messages import messages_of
 from blockdraft.sources.shapes import (
     anthropic,
@@ -23,7 +24,6 @@ from blockdraft.sources.shapes import (
     openai_responses,
 )
 from blockdraft.sources.shapes.traces import turns_in
-from blockdraft.sources.text_files import parse_if_json
 from blockdraft.target.chat import Message, Refused
 
 FAILED = "the request failed"

@@ -4,8 +4,8 @@ import pytest
 
 from blockdraft.config import ColumnSettings
 from blockdraft.eval import traffic
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.logged_sampling import LoggedSampling
-from blockdraft.sources.request_style import RequestStyle
 from blockdraft.target.chat import Chat
 from tests import tiny
 

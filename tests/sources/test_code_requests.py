@@ -15,9 +15,9 @@ from blockdraft.commands.sources import as_json
 from blockdraft.config import ColumnSettings
 from blockdraft.sources.code.functions import functions_in
 from blockdraft.sources.code.pieces import excerpt_pieces
+from blockdraft.sources.code.request_style import STANDARD_LIBRARY, RequestStyle
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import STANDARD_LIBRARY, RequestStyle
 
 # By suffix: a documented function, and its signature where that is worth a check.
 SAMPLES = {

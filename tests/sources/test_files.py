@@ -19,10 +19,11 @@ from xopen import xopen
 
 from blockdraft.config import ColumnSettings
 from blockdraft.errors import InputError
-from blockdraft.sources import json_documents, json_files, reading
+from blockdraft.sources import reading
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.example import Skips
+from blockdraft.sources.files import json_documents, json_files
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle
 from tests import tiny
 
 PAIRS = [("Grüße, café", "5 €"), ("Why\nnot?", "It\u2019s “fine”"), ("Où est-ce?", "007")]

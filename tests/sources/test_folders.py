@@ -9,9 +9,9 @@ import pytest
 
 from blockdraft.config import ColumnSettings
 from blockdraft.errors import InputError
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle
 from tests import tiny
 
 SCRIPT = "import sys\n\nprint(sys.argv)\n"

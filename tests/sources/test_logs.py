@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from blockdraft.config import ColumnSettings
 from blockdraft.data.encoding import encode_logged
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.conversations import conversation_of
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.split import Split
 from blockdraft.target.chat import Chat, Refused
 from tests import tiny

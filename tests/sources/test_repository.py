@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft.config import ColumnSettings
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.code.short import TOP_LEVEL_BREAK
 from blockdraft.sources.code.tasks import task_of
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
-from blockdraft.sources.request_style import RequestStyle
 
 MODULE = "".join(
     f'def scale_{n}(x):\n    """Returns x times {n}, café style."""\n'

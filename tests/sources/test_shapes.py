@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockdraft.config import ColumnSettings
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.conversations import conversation_of
 from blockdraft.sources.example import Skips
 from blockdraft.sources.messages import messages_of, tools_of
 from blockdraft.sources.reading import read_source
 from blockdraft.sources.records import Record
-from blockdraft.sources.request_style import RequestStyle
 from blockdraft.sources.shapes.sessions import join_and_split
 from blockdraft.sources.split import Split
 from blockdraft.target.chat import Chat, Refused

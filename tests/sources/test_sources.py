@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 
 from blockdraft.config import ColumnSettings
 from blockdraft.errors import InputError
-from blockdraft.sources import json_documents, text_files
+from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.example import Skips
+from blockdraft.sources.files import json_documents, text_files
 from blockdraft.sources.reading import read_source
 from blockdraft.sources.records import hub_records
-from blockdraft.sources.request_style import RequestStyle
 from tests import tiny
 
 PAIRS = [('Why does f("é"; 1) fail?', "Use a comma."), ("排序\n[3, 1]", "007")]

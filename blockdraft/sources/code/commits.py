@@ -14,7 +14,7 @@ from pygit2.enums import DeltaStatus, SortMode
 
 from blockdraft.console import note
 from blockdraft.errors import first_line
-from blockdraft.sources.code_files import MAX_FILE_BYTES
+from blockdraft.sources.code.code_files import MAX_FILE_BYTES
 
 MOST_COMMITS = 5000  # the newest
 MOST_FILES = 4  # a commit that changes more is seldom one request

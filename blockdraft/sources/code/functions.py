@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 from tree_sitter import Node, Parser
 from tree_sitter_language_pack import get_parser
 
-from blockdraft.sources.code_files import language_of
+from blockdraft.sources.code.code_files import language_of
 
 GRAMMARS = {
     "Ada": "ada",

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from blockdraft.files import digest
+from blockdraft.sources.code.code_files import fence_tag
 from blockdraft.sources.code.tasks import task_of
-from blockdraft.sources.code_files import fence_tag
 
 # In characters. A long prompt costs as much compute as an answer, and only answers train.
 MAX_EXCERPT_LENGTH = 400

@@ -1,6 +1,7 @@
 """A gateway's, tracer's or agent's record, to the plain request or chat within it."""
 
 from blockdraft.sources.fields import Fields, has_any, object_in
+from blockdraft.sources.files.text_files import parse_if_json
 from blockdraft.sources.shapes import (
     bedrock,
     genai,
@@ -14,7 +15,6 @@ from blockdraft.sources.shapes import (
     swe_agent,
 )
 from blockdraft.sources.shapes.traces import UNKNOWN_INPUT, request_body, turns_in
-from blockdraft.sources.text_files import parse_if_json
 from blockdraft.target.chat import Refused
 
 # Columns that may hold a whole request, as in OpenPipe's export and Anthropic's batches.

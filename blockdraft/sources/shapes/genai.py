@@ -3,6 +3,7 @@
 from typing import Any
 
 from blockdraft.sources.fields import Fields, as_list, kind_of, object_in, objects_in, only
+from blockdraft.sources.files.text_files import parse_if_json
 from blockdraft.sources.shapes.openai_chat import (
     function_tool,
     result_text,
@@ -11,7 +12,6 @@ from blockdraft.sources.shapes.openai_chat import (
 )
 from blockdraft.sources.shapes.spans import at, numbered
 from blockdraft.sources.shapes.traces import NO_MODEL_CALL, NOT_RECORDED, settings_in
-from blockdraft.sources.text_files import parse_if_json
 from blockdraft.target.chat import Refused
 
 MODEL_CALLS = ("chat", "generate_content", "text_completion", "completion")

@@ -25,6 +25,7 @@ from blockdraft.sources.fields import (
     object_in,
     objects_in,
 )
+from blockdraft.sources.files.text_files import is_too_deep, parse_if_json
 from blockdraft.sources.messages import messages_of
 from blockdraft.sources.records import TOO_DEEP, Record
 from blockdraft.sources.responses import check_succeeded, stream_chunks
@@ -40,7 +41,6 @@ from blockdraft.sources.shapes import (
     swe_agent,
 )
 from blockdraft.sources.shapes.transcripts import Line, Transcript
-from blockdraft.sources.text_files import is_too_deep, parse_if_json
 from blockdraft.target.chat import Refused
 
 Joiner = Callable[[list[Line]], Iterator[Transcript]]

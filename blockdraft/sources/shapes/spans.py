@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from blockdraft.sources.fields import Fields, first_object, has_any, object_in, objects_in
-from blockdraft.sources.text_files import parse_if_json
+from blockdraft.sources.files.text_files import parse_if_json
 from blockdraft.target.chat import Refused
 
 SPAN_IDS = ("span_id", "context.span_id")

@@ -12,8 +12,8 @@ from blockdraft.sources.fields import (
     object_in,
     objects_in,
 )
+from blockdraft.sources.files.text_files import parse_if_json
 from blockdraft.sources.shapes import gemini, langchain, openai_responses
-from blockdraft.sources.text_files import parse_if_json
 from blockdraft.target.chat import Refused
 
 # An agent's or a chain's span repeats the text of the model calls within it.

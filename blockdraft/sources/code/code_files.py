@@ -6,7 +6,7 @@ import tokenize
 import zlib
 from pathlib import Path
 
-from blockdraft.sources.text_files import open_text
+from blockdraft.sources.files.text_files import open_text
 from blockdraft.target.chat import Refused
 
 UNKNOWN_LANGUAGE = "source"

@@ -10,7 +10,7 @@ from typing import Any
 import chardet
 
 from blockdraft.errors import InputError
-from blockdraft.sources.compression import Unpacked
+from blockdraft.sources.files.compression import Unpacked
 
 MAX_RECORD = 2**26  # characters
 MAX_DEPTH = 100

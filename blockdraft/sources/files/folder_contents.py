@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from blockdraft.console import note
-from blockdraft.sources.code_files import is_code, may_be_code
-from blockdraft.sources.compression import unpacked_name
-from blockdraft.sources.data_files import DATA_SUFFIXES
+from blockdraft.sources.code.code_files import is_code, may_be_code
 from blockdraft.sources.example import Skips
-from blockdraft.sources.folders import walk
+from blockdraft.sources.files.compression import unpacked_name
+from blockdraft.sources.files.data_files import DATA_SUFFIXES
+from blockdraft.sources.files.folders import walk
 from blockdraft.sources.records import suffix
 
 ROTATED_JSON = re.compile(r"\.(jsonl|ndjson|json)[._-]\d[\d._T-]*$")

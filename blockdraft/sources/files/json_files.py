@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from blockdraft.sources.example import Skips
-from blockdraft.sources.json_documents import LARGE_EXPORT, Document, export_at
-from blockdraft.sources.records import TOO_DEEP, HeaderScore, Record
-from blockdraft.sources.text_files import (
+from blockdraft.sources.files.json_documents import LARGE_EXPORT, Document, export_at
+from blockdraft.sources.files.text_files import (
     NOT_UTF8,
     TextFile,
     encoding_of,
@@ -15,6 +14,7 @@ from blockdraft.sources.text_files import (
     parse_if_json,
     read_lines,
 )
+from blockdraft.sources.records import TOO_DEEP, HeaderScore, Record
 
 COMMENT_STARTS = ("//", "```")
 

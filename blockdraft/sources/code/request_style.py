@@ -16,7 +16,7 @@ from blockdraft.sources.code.templates import (
     parse_templates,
     placeholders,
 )
-from blockdraft.sources.text_files import open_text
+from blockdraft.sources.files.text_files import open_text
 from blockdraft.target.chat import Chat
 
 STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from blockdraft.console import note
 from blockdraft.errors import first_line
-from blockdraft.sources.arrow_files import arrow_records
 from blockdraft.sources.example import Skips
-from blockdraft.sources.json_files import holds_json, json_records
-from blockdraft.sources.records import HeaderScore, Record, suffix
-from blockdraft.sources.tables import csv_records, workbook_records
-from blockdraft.sources.text_files import (
+from blockdraft.sources.files.arrow_files import arrow_records
+from blockdraft.sources.files.json_files import holds_json, json_records
+from blockdraft.sources.files.tables import csv_records, workbook_records
+from blockdraft.sources.files.text_files import (
     NOT_UTF8,
     WINDOWS,
     UnusableFile,
@@ -19,6 +18,7 @@ from blockdraft.sources.text_files import (
     has_bad_byte,
     read_lines,
 )
+from blockdraft.sources.records import HeaderScore, Record, suffix
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json", ".traj")
 CSV_SUFFIXES = (".csv", ".tsv")

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from blockdraft.sources.exports import WRAPPER_KEYS, named_row
 from blockdraft.sources.fields import Fields, normalize_name
-from blockdraft.sources.records import HeaderScore
-from blockdraft.sources.text_files import (
+from blockdraft.sources.files.text_files import (
     MAX_DEPTH,
     MAX_RECORD,
     TextFile,
@@ -22,6 +21,7 @@ from blockdraft.sources.text_files import (
     has_bad_byte,
     too_long,
 )
+from blockdraft.sources.records import HeaderScore
 
 READ_AT_ONCE = 2**20  # characters
 # A smaller export is parsed whole, since any of its keys may show it to be one record after all.

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from blockdraft.errors import first_line
-from blockdraft.sources.compression import open_seekable
+from blockdraft.sources.files.compression import open_seekable
 from blockdraft.sources.records import Record, as_json, suffix
 
 ARROW_FILE_MAGIC = b"ARROW1"

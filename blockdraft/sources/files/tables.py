@@ -12,17 +12,17 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from blockdraft.console import note
 from blockdraft.errors import first_line
-from blockdraft.sources.compression import open_seekable
 from blockdraft.sources.example import Skips
 from blockdraft.sources.fields import normalize_name
-from blockdraft.sources.records import HeaderScore, Record
-from blockdraft.sources.text_files import (
+from blockdraft.sources.files.compression import open_seekable
+from blockdraft.sources.files.text_files import (
     MAX_RECORD,
     NOT_UTF8,
     UnusableFile,
     has_bad_byte,
     read_lines,
 )
+from blockdraft.sources.records import HeaderScore, Record
 
 DELIMITERS = ",;\t|"
 HEADER_ROWS = 20  # a title may stand above the header

@@ -7,11 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blockdraft.files import digest
-from blockdraft.sources.code.commits import changes_in
-from blockdraft.sources.code.pieces import Piece, Values, change_values, file_pieces
-from blockdraft.sources.code.short import short_requests
-from blockdraft.sources.code.templates import draw_request
-from blockdraft.sources.code_files import (
+from blockdraft.sources.code.code_files import (
     HOLDS_SECRET,
     PRIVATE_KEY,
     SECRET,
@@ -19,8 +15,12 @@ from blockdraft.sources.code_files import (
     language_of,
     read_code,
 )
+from blockdraft.sources.code.commits import changes_in
+from blockdraft.sources.code.pieces import Piece, Values, change_values, file_pieces
+from blockdraft.sources.code.request_style import RequestStyle
+from blockdraft.sources.code.short import short_requests
+from blockdraft.sources.code.templates import draw_request
 from blockdraft.sources.example import Conversation, Skips
-from blockdraft.sources.request_style import RequestStyle
 from blockdraft.target.chat import Refused
 
 LONGEST_GAP = 4  # lines

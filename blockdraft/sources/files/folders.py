@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pathspec import GitIgnoreSpec
 
 from blockdraft.sources.example import Skips
-from blockdraft.sources.text_files import open_text
+from blockdraft.sources.files.text_files import open_text
 
 VENDORED = {
     "3rdparty",

@@ -1,0 +1,1 @@
+"""Files and folders to raw records, whatever their format, compression and encoding."""
