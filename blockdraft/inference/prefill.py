@@ -57,6 +57,8 @@ def with_best_source(sequence: Sequence, running: list[Sequence], least: int = 1
         if cached >= least:
             best = Prefill(sequence, cached, source)
             least = cached + 1
+        if cached == most:  # no other source can give more
+            break
     return best
 
 
