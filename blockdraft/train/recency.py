@@ -11,6 +11,7 @@ to look one position back. So some heads of its first layer are set to do that, 
 Training is free to change all of it.
 """
 
+from functools import cache
 from math import ceil, pi
 
 import torch
@@ -55,7 +56,7 @@ def set_recency_heads(
     query_reader = ridge(blocks, blocks.new_ones(len(blocks)))
 
     frequencies = turning_frequencies(draft, length)
-    query, key = fixed_vectors(frequencies, config.head_dim, length)
+    query, key = fixed_vectors(tuple(frequencies.tolist()), config.head_dim, length)
     is_used = (torch.arange(config.head_dim // 2) < len(frequencies)).repeat(2).to(table.device)
     scale = FIXED_PART * (context @ attention.k_proj.weight.T).std() * config.head_dim**0.5
     for projection, count, vector, reader in (
@@ -100,12 +101,14 @@ def turning_frequencies(draft: Draft, length: int) -> Tensor:
     return frequencies[: max(1, min(count, 3 * half // 4))]
 
 
-def fixed_vectors(frequencies: Tensor, dim: int, length: int) -> tuple[Tensor, Tensor]:
+@cache  # drafts of one shape share the fit
+def fixed_vectors(turning: tuple[float, ...], dim: int, length: int) -> tuple[Tensor, Tensor]:
     """A query and a key of unit length, [dim] each, for which the nearest key scores highest.
 
     Their score at a distance d is the sum of a cos(f d) + b sin(f d) over the frequencies f. The
     coefficients are fitted to the attention that each guess pays to the newest feature.
     """
+    frequencies = torch.tensor(turning, dtype=torch.float32)
     # The first guess is two positions past the newest feature.
     distances = torch.arange(2, length + FITTED_GUESSES + 2)
     angles = distances[:, None] * frequencies
