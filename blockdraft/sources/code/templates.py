@@ -82,15 +82,16 @@ REVIEWS = (
     "Write a commit message for this change to {path}:\n```diff\n{diff}\n```",
     "Review this change to {path}:\n```diff\n{diff}\n```",
 )
+# Most requests are edits: their answers are code, of which a draft needs to see the most.
 CHAT_KINDS = (
     Kind(6, INSTRUCTIONS),
-    Kind(1, SIGNATURES),
-    Kind(1, COMPLETIONS),
-    Kind(3, edit_templates("{code}", EDITS)),
-    Kind(1, QUESTIONS),
-    Kind(9, edit_templates("{before}", ("{message}",))),
+    Kind(0.5, SIGNATURES),
+    Kind(0.5, COMPLETIONS),
+    Kind(6, edit_templates("{code}", EDITS)),
+    Kind(0.5, QUESTIONS),
+    Kind(24, edit_templates("{before}", ("{message}",))),
     Kind(1, REVIEWS),
-    Kind(2, edit_templates("{excerpt}", tuple(each for each in EDITS if "{" not in each))),
+    Kind(6, edit_templates("{excerpt}", tuple(each for each in EDITS if "{" not in each))),
     Kind(1, ("Continue {path}:\n```{tag}\n{excerpt}\n```",)),
     Kind(1, ("Explain this part of {path}:\n```{tag}\n{excerpt}\n```",)),
 )
@@ -140,7 +141,7 @@ def parse_templates(path: Path, text: str) -> tuple[str, ...]:
     advice = "Write a YAML list of strings, and quote those that start with { or hold ': '."
     try:
         templates = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path} line {mark.line + 1}" if mark else path
         raise InputError(f"{place} is not valid YAML ({first_line(error)}). {advice}") from error
