@@ -15,7 +15,7 @@ from blockdraft.sources.code.code_files import (
     language_of,
     read_code,
 )
-from blockdraft.sources.code.commits import changes_in
+from blockdraft.sources.code.commits import Change, changes_in
 from blockdraft.sources.code.pieces import Piece, Values, change_values, file_pieces
 from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.code.short import short_requests
@@ -54,8 +54,12 @@ class SourceFile:
 
     path: Path
     name: str  # as requests call it
-    group: str  # a file and its commits stay on one side of the validation split
     style: RequestStyle
+
+    @property
+    def group(self) -> str:
+        """A file and its commits stay on one side of the validation split, edited or not."""
+        return digest(self.name)
 
     def request(self, values: Values, where: str, lots: random.Random) -> Iterator[Conversation]:
         language = language_of(self.path)
@@ -73,6 +77,17 @@ class SourceFile:
                 yield Conversation(messages, where, self.group, is_completion=True, suffix=suffix)
                 return
         yield from self.request(piece.values, where, lots)
+
+
+def holds_secret(change: Change, values: Values) -> bool:
+    """One that was taken out of a file is still in its history."""
+    lines = change.diff.split("\n")
+    old = "\n".join(line[1:] for line in lines if not line.startswith("+"))
+    new = "\n".join(line[1:] for line in lines if not line.startswith("-"))
+    if any(SECRET.search(text) for text in (old, new, *values.values())):
+        return True
+    # Only a key's first line tells what it is, and that may stand outside the quoted ones.
+    return re.search(PRIVATE_KEY, change.before) is not None
 
 
 def readable_code(paths: list[Path], skips: Skips) -> Iterator[tuple[Path, str]]:
@@ -103,13 +118,13 @@ def assistant_requests(
 ) -> Iterator[Conversation]:
     """One for each function or excerpt, and then one for each file of each small commit."""
     files: dict[Path, SourceFile] = {}
-    groups = set()
+    contents = set()
     for path, code in readable_code(paths, skips):
-        file = SourceFile(path, path.relative_to(folder).as_posix(), digest(code), style)
-        if file.group in groups:  # a copy
+        content = digest(code)
+        if content in contents:  # a copy
             continue
-        groups.add(file.group)
-        files[path] = file
+        contents.add(content)
+        file = files[path] = SourceFile(path, path.relative_to(folder).as_posix(), style)
         lines = code.split("\n")
         for piece in file_pieces(code, path, style.max_code_chars):
             yield from file.about_piece(piece, lines)
@@ -119,9 +134,7 @@ def assistant_requests(
     for change in changes_in(folder, files):
         values = change_values(change, style.max_code_chars)
         where = f"{change.path} commit {change.commit}"
-        # A secret that was taken out of a file is still in its history. Only a key's first line
-        # tells what it is, and that may stand outside the quoted ones.
-        if re.search(PRIVATE_KEY, change.before) or any(map(SECRET.search, values.values())):
+        if holds_secret(change, values):
             skips.add(where, HOLDS_SECRET)
         else:
             yield from files[change.path].request(values, where, random.Random(digest(values)))
