@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, cast
 from tree_sitter import Node, Parser
 from tree_sitter_language_pack import get_parser
 
+from blockdraft.console import note
 from blockdraft.sources.code.code_files import language_of
 
 GRAMMARS = {
@@ -43,6 +45,7 @@ GRAMMARS = {
     "TypeScript": "typescript",
 }
 GRAMMAR_BY_SUFFIX = {".tsx": "tsx", ".h": "cpp"}  # a header may be C or C++
+LONGEST_PARSE = 5  # seconds; on text that is not in its language, a parser takes quadratic time
 
 # The grammars' names for their nodes.
 FUNCTIONS = frozenset(
@@ -100,7 +103,10 @@ class Function(NamedTuple):
 
 @cache
 def parser_for(grammar: str) -> Parser:
-    return get_parser(cast(Any, grammar))
+    parser = get_parser(cast(Any, grammar))
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        parser.timeout_micros = LONGEST_PARSE * 10**6
+    return parser
 
 
 def text_of(node: Node) -> str:
@@ -135,9 +141,10 @@ def body_of(node: Node) -> Node | None:
 
 
 def docstring_of(body: Node) -> Node | None:
+    """Python's. Only its grammar has both of these node types."""
     statements = (child for child in body.named_children if "comment" not in child.type)
     first = next(statements, None)
-    return first if first and first.type == "string" else None
+    return first if first and (body.type, first.type) == ("block", "string") else None
 
 
 def function_at(node: Node, parent: Node, notes: dict[int, Node]) -> Function | None:
@@ -153,7 +160,9 @@ def function_at(node: Node, parent: Node, notes: dict[int, Node]) -> Function | 
         header = text_of(head).partition("\n")[0]
         last_header_row = rows.start
     else:
-        header = (head.text or b"")[: body.start_byte - head.start_byte].decode()
+        before_body = [each for each in node.children if each.end_byte <= body.start_byte]
+        ends = [each.end_byte for each in before_body if "comment" not in each.type]
+        header = (head.text or b"")[: max(ends, default=body.start_byte) - head.start_byte].decode()
         opens_with_brace = (body.text or b"").startswith(b"{")
         last_header_row = rows_of(head).start + header.rstrip().count("\n")
         if opens_with_brace:
@@ -165,10 +174,10 @@ def function_at(node: Node, parent: Node, notes: dict[int, Node]) -> Function | 
 
     start = rows.start
     comment: list[str] = []
-    while note := notes.get(start - 1):
-        start = rows_of(note).start
-        if note.type not in ANNOTATIONS:
-            comment += reversed(text_of(note).splitlines())
+    while above := notes.get(start - 1):
+        start = rows_of(above).start
+        if above.type not in ANNOTATIONS:
+            comment += reversed(text_of(above).splitlines())
     description = "\n".join(COMMENT_MARKS.sub("", line.strip()) for line in reversed(comment))
     body_start = last_header_row + 1
     if body and (docstring := docstring_of(body)):
@@ -183,7 +192,13 @@ def functions_in(code: str, path: Path) -> Iterator[Function]:
     if grammar is None:
         return
     source = code.encode()
-    root = parser_for(grammar).parse(source).root_node
+    parser = parser_for(grammar)
+    try:
+        root = parser.parse(source).root_node
+    except ValueError:  # its time is up
+        parser.reset()
+        note(f"Warning: {path} does not parse in {LONGEST_PARSE} seconds, so it gives excerpts.")
+        return
     notes: dict[int, Node] = {}
     pending = [(root, root)]  # a stack of nodes with their parents, as code can nest very deep
     while pending:
