@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from blockdraft.commands.sources import as_json
 from blockdraft.config import ColumnSettings
 from blockdraft.sources.code.functions import functions_in
-from blockdraft.sources.code.pieces import excerpt_pieces
+from blockdraft.sources.code.pieces import excerpt_pieces, task_in
 from blockdraft.sources.code.request_style import STANDARD_LIBRARY, RequestStyle
 from blockdraft.sources.example import Skips
 from blockdraft.sources.reading import read_source
@@ -128,8 +128,10 @@ def test_each_function_gives_one_request_and_they_are_of_many_kinds(code):
 
 def test_an_edited_file_keeps_the_requests_of_its_other_functions(code):
     before = prompts(code)
+    group = read(code)[0].group
     (code / "pkg/scale.go").write_text("// New.\n" + go_file(step="y *= 2"), encoding="utf-8")
     assert prompts(code)[1:] == before[1:]
+    assert read(code)[0].group == group
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -180,6 +182,39 @@ def test_history_gives_no_secret_and_nothing_of_files_that_are_left_out(tmp_path
     (only,) = read(tmp_path, skips := Skips())
     assert only.where.endswith("a.go line 3")
     assert skips.counts["it seems to hold a secret"] == 1
+
+
+def test_a_secret_on_the_line_after_its_name_is_not_quoted_from_a_diff(tmp_path):
+    commit(tmp_path, "Start", {"a.js": "run()\n"})
+    commit(tmp_path, "Add the login", {"a.js": "const apiKey =\n  'zq81hd02" + "kfj391'\nrun()\n"})
+    commit(tmp_path, "Take the login out", {"a.js": "run()\n"})
+    assert prompts(tmp_path, templates=("{diff}", "{excerpt}")) == ["run()"]
+
+
+def test_a_message_in_an_unknown_encoding_costs_only_its_commit(tmp_path):
+    for n in range(2):
+        commit(tmp_path, f"Add {n} to it", {"a.go": go_file(1, f"y += {n}")})
+    (tmp_path / "a.go").write_text(go_file(1), encoding="utf-8")
+    git(tmp_path, "-c", "i18n.commitEncoding=Windows-31J", "commit", "-qam", "Add none to it")
+    assert prompts(tmp_path, templates=("{message}",)) == ["Add 1 to it"]
+
+
+def test_a_signature_ends_before_the_comments_of_its_body():
+    (found,) = functions_in("def add(a):  # One.\n    # Two.\n    return a\n", Path("a.py"))
+    assert (found.signature, found.body_start) == ("def add(a)", 1)
+
+
+@pytest.mark.parametrize(
+    ("description", "task"),
+    [
+        ("Tidy fixes the order of names.", "fix the order of names"),
+        ("Tidy has no effect on names.", ""),
+        ("CORS Middleware for the app.", ""),
+        ("Logger Middleware for the app.", ""),
+    ],
+)
+def test_only_a_comment_that_tells_an_action_gives_a_task(description, task):
+    assert task_in(description, "Tidy") == task
 
 
 def test_a_shallow_clone_gives_the_commits_that_it_has(tmp_path):

@@ -61,7 +61,10 @@ def changes_in(folder: Path, paths: Collection[Path]) -> Iterator[Change]:
 def commit_changes(
     repository: pygit2.Repository, commit: pygit2.Commit, wanted: dict[str, Path]
 ) -> Iterator[Change]:
-    subject = commit.message.strip().partition("\n")[0]
+    try:
+        subject = commit.message.strip().partition("\n")[0]
+    except (LookupError, UnicodeError):  # it names an encoding that is unknown, or wrong
+        return
     if len(commit.parent_ids) != 1 or len(subject) > MAX_MESSAGE_LENGTH:
         return
     message = DECORATION.sub("", subject.strip()).rstrip(". ")

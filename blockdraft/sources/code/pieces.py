@@ -13,7 +13,7 @@ from blockdraft.sources.code.tasks import first_sentence, task_of
 Values = dict[str, str]  # by placeholder
 
 MOST_EXCERPTS = 16  # of a file
-NOT_TASKS = ("is ", "are ", "has ", "be ", "can ", "will ", "should ", "todo ", "nolint ")
+NOT_ACTIONS = {"are", "be", "can", "does", "has", "is", "nolint", "should", "todo", "was", "will"}
 TAG = re.compile(r"^\s*@\w", re.MULTILINE)  # such as @param, which ends a description
 
 
@@ -33,8 +33,15 @@ def within(values: Values, most: int) -> Values:
 
 def task_in(description: str, name: str) -> str:
     """Go's comments open with the function's name."""
-    task = task_of(description.removeprefix(f"{name} ")) or ""
-    return "" if task.startswith(NOT_TASKS) else task
+    sentence = first_sentence(description.removeprefix(f"{name} "))
+    verb, second, *_ = [*sentence.split(), "", ""]
+    if NOT_ACTIONS & {verb.lower(), second} or not verb[1:].islower():
+        return ""
+    if second.istitle() and not verb.endswith("s"):  # a title, such as "Logger Middleware"
+        return ""
+    if verb.endswith("xes"):
+        sentence = sentence.replace("xes", "x", 1)
+    return task_of(sentence) or ""
 
 
 def function_piece(function: Function, lines: list[str], most: int) -> Piece:
