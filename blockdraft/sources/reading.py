@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.config import ColumnSettings
+from blockdraft.console import note
 from blockdraft.errors import InputError
 from blockdraft.sources.batches import BatchOutputs, is_batch_output
 from blockdraft.sources.code.code_files import LANGUAGES, is_code
@@ -70,6 +71,7 @@ class Reader:
 
     def source(self, source: str) -> Iterator[Conversation]:
         if is_remote(source):
+            self.warn_of_unused_wording(source)
             return self.conversations(source, hub_records(source))
         path = Path(source).expanduser()
         if path.is_dir():
@@ -77,6 +79,13 @@ class Reader:
         if is_code(path):
             return self.code_files(path.parent, [path])
         return self.data_files([path])
+
+    def warn_of_unused_wording(self, source: str | Path) -> None:
+        if self.style.system_prompt or self.style.templates:
+            note(
+                "Warning: --system-prompt and --request-templates apply only to source code, "
+                f"so the prompts of {source} stay as they are."
+            )
 
     def folder(self, folder: Path) -> Iterator[Conversation]:
         is_standard_library = folder.resolve() == STANDARD_LIBRARY.resolve()
@@ -92,6 +101,8 @@ class Reader:
                 yield conversation
 
     def data_files(self, paths: list[Path]) -> Iterator[Conversation]:
+        if paths:
+            self.warn_of_unused_wording(paths[0])
         output_paths = self.batch_output_files(paths)
         batch = BatchOutputs(record for path in output_paths for record in self.records(path))
         refusals: list[UnusableFile] = []
@@ -217,10 +228,16 @@ def read_source(
     `wants_next` is asked before each record, and may spare the work of understanding it.
     """
     skipped_before = skips.counts.copy()  # several sources may share one count
+    records_before = skips.records
     answer_column = AnswerColumn(source, columns.answer_column)
     reader = Reader(columns, style, skips, group_by, wants_next, answer_column)
     conversations = reader.source(source)
     first = next(conversations, None)
+    if first is None and style.templates and skips.records > records_before:
+        raise InputError(
+            f"Nothing in {source} fills the placeholders of --request-templates. Add a template "
+            "with {code} or {excerpt}; those of a commit need the git history."
+        )
     if first is None:
         raise empty_source(source, skips.counts - skipped_before)
     yield first

@@ -292,6 +292,14 @@ def test_a_bad_template_is_refused_by_name(text, message, cli, code, tmp_path):
     assert re.search(message, cli("inspect", code, *flags, status=2).err)
 
 
+def test_wording_that_applies_to_nothing_is_named(cli, code, repository, tmp_path):
+    (tmp_path / "ours.yaml").write_text("- '{message}'")
+    flags = "--request-templates", tmp_path / "ours.yaml"
+    assert "fills the placeholders" in cli("inspect", code, *flags, status=2).err
+    shown = cli("inspect", repository / "data/chats.jsonl", "--system-prompt", "Hi")
+    assert "apply only to source code" in shown.err
+
+
 def test_a_run_folder_keeps_the_requests_that_it_began_with(cli, code, target_folder, tmp_path):
     out = tmp_path / "run"
     command = "prepare", "--target", target_folder, "--data", code, "--out", out
