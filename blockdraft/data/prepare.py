@@ -117,7 +117,7 @@ class Preparation:
         budget = budget.less(manifest.seconds)
         chunk_size = BATCHES_PER_SHARD * self.batch_size * ranks.count()
         skips = Skips(Counter(manifest.skipped))
-        self.failures = Failures(answered=manifest.counts.get("prompts", 0))
+        self.failures = Failures(answered=self.done, is_later_round=manifest.round.number > 1)
         first = self.done
         begun = time.monotonic()
 

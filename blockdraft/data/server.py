@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from multiprocessing.pool import IMapIterator, ThreadPool
 from threading import Event, Lock
@@ -273,7 +273,18 @@ class ServerAnswerer:
             for sample, reply in zip(samples, replies, strict=True):
                 answered.append(self._answered(sample, reply))
                 report(len(answered))
-        return answered
+        if not any(isinstance(each, Unanswered) for each in answered):
+            return answered
+        works = self._answers_smallest_request(samples[0])
+        return [
+            replace(each, server_works=works) if isinstance(each, Unanswered) else each
+            for each in answered
+        ]
+
+    def _answers_smallest_request(self, sample: Sample) -> bool:
+        reply = self.server.complete(smallest_request(self._body(sample)))
+        first_token = replace(sample, ids=sample.ids[:1], start=1)
+        return not isinstance(self._answered(first_token, reply), Unanswered)
 
     def _body(self, sample: Sample) -> dict[str, Any]:
         request = self.encoder.request(sample)

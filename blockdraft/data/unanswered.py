@@ -15,6 +15,7 @@ class Unanswered:
     reason: str  # the same for all of its kind, as skips are counted by it
     detail: str  # what the server said
     fix: str = CHECK_TARGET  # if most prompts fail in this way
+    server_works: bool = False  # whether it then answered the smallest request
 
     def place(self, where: str) -> str:
         """The prompt's place in a warning, with the server's words."""
@@ -28,6 +29,7 @@ class Failures:
     answered: int = 0
     unanswered: list[tuple[str, Unanswered]] = field(default_factory=list)  # each with its place
     lead: int = 0  # so that a server which turns wrong late is caught as soon as one that starts so
+    is_later_round: bool = False  # whose few new prompts may all be bad
 
     def add(self, answered: int, unanswered: list[tuple[str, Unanswered]]) -> None:
         self.answered += answered
@@ -36,9 +38,14 @@ class Failures:
 
     def stop_if_most(self, is_end: bool) -> None:
         """Before the prompts' end, a few failures in a row may be chance."""
-        if self.lead >= LONGEST_LEAD or (is_end and len(self.unanswered) > self.answered):
+        if self.lead >= LONGEST_LEAD or (is_end and self._blames_server()):
             where, last = self.unanswered[-1]
             raise InputError(
                 f"Most prompts get no answer, such as {where}: {last.reason}: {last.detail}. "
                 f"{last.fix}"
             )
+
+    def _blames_server(self) -> bool:
+        if self.is_later_round and all(failure.server_works for _, failure in self.unanswered):
+            return False
+        return len(self.unanswered) > self.answered

@@ -143,6 +143,42 @@ def test_a_server_that_fails_most_prompts_stops_the_job_and_loses_none(
     assert len(stored_answers(tmp_path)) == 24
 
 
+@pytest.fixture
+def second_round(prepare, tmp_path_factory):
+    """After a round of 20 answers, it adds prompts and gives the flags that name them."""
+    log = tmp_path_factory.mktemp("rounds") / "log.jsonl"
+
+    def add(word, count):
+        with log.open("a") as file:
+            file.writelines(json.dumps({"prompt": f"{word} {n}"}) + "\n" for n in range(count))
+        return "--data", log
+
+    prepare(*add("old", 20))
+    return add
+
+
+@pytest.mark.parametrize("count", [1, LONGEST_LEAD - 1])
+@pytest.mark.parametrize("bad", [(403, {}, {}), reply(token_ids=[10**6])])
+def test_a_server_that_fails_a_small_later_round_loses_none_of_it(
+    bad, count, second_round, prepare, server, tmp_path
+):
+    flags = second_round("new", count)
+    server.answer = lambda text: bad
+    assert "Most prompts get no answer" in prepare(*flags, status=2)
+    server.answer = lambda text: GOOD
+    assert f"Round 2 added {count} of them" in prepare(*flags)
+    assert len(stored_answers(tmp_path)) == 20 + count
+
+
+def test_a_later_round_whose_only_prompt_is_bad_ends(second_round, prepare, server):
+    flags = second_round("new", 1)
+    server.answer = lambda text: TOO_LONG if "new" in text else GOOD
+    assert "1 skipped as the server refuses it" in prepare(*flags)
+    server.prompts = []
+    prepare(*flags)
+    assert not server.prompts
+
+
 def test_many_earlier_answers_do_not_hide_a_server_that_turns_wrong():
     failure = "line 1", Unanswered("it is refused", "no")
     failures = Failures(answered=10**6)
