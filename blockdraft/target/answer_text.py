@@ -47,14 +47,14 @@ class AnswerText(NamedTuple):
 
 
 def answer_text(
-    template: Template, history: list[Message], tools: list[Any] | None, answer: Message
+    template: Template, history: list[Message], tools: list[Any] | None, answer: Message, cut: bool
 ) -> AnswerText:
     # Some templates move the system turn or the tools once an answer follows, or write the time.
     # So only what follows the history is compared.
     last = history[-1] | {"content": history[-1]["content"] + HISTORY_END}
     marked = [*history[:-1], last]
     header = template.render(marked, tools, generate=True).rpartition(HISTORY_END)[2]
-    return Turn(template, marked, tools, header, thinking_tags(template)).written(answer)
+    return Turn(template, marked, tools, header, thinking_tags(template)).written(answer, cut)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Turn:
     def closes_thinking(self) -> bool:
         return self.header.rstrip().endswith(self.tags.close)
 
-    def written(self, answer: Message) -> AnswerText:
+    def written(self, answer: Message, cut: bool) -> AnswerText:
         text = answer["content"]
         reasoning = answer.get("reasoning_content") or ""
         calls = answer.get("tool_calls")
@@ -87,6 +87,9 @@ class Turn:
                 "it has reasoning, and its prompt turns thinking off; "
                 "give the --template-kwargs that you serve with"
             )
+        if cut and self.opens_thinking and not (reasoning or is_inline or calls):
+            # Its text is unfinished thinking, or else the reply of a log that drops reasoning.
+            raise Refused(f"a token limit cut it, perhaps while it was thinking; {REGENERATE}")
         if calls:
             self._check_calls(len(calls) > 1, bool(text))
 
@@ -97,6 +100,8 @@ class Turn:
             form = self._form_with_reasoning(placeholders, reasoning, text)
         elif is_inline:
             form = self._form_of_inline(placeholders)
+            if calls and text.rstrip().endswith(self.tags.close):
+                form = self._with_space_after_thinking(form, placeholders, text)
             if self.opens_thinking and text.lstrip().startswith(self.tags.open):
                 text = text.lstrip().removeprefix(self.tags.open)
                 text = text.removeprefix(self.header.rpartition(self.tags.open)[2])
@@ -157,6 +162,15 @@ class Turn:
         if self.opens_thinking:
             return text + after
         return self._after_header(before).partition(self.tags.open)[0] + text + after
+
+    def _with_space_after_thinking(self, form: str, placeholders: Message, text: str) -> str:
+        """A call that follows the closing tag is spaced otherwise than one that follows text."""
+        before, placeholder, after = form.partition(TEXT)
+        if text != text.rstrip():  # the log kept the model's own space
+            return before + placeholder + after.lstrip()
+        rendered = self._rendered(placeholders | {"content": "", "reasoning_content": REASONING})
+        after_block = rendered.partition(self.tags.close)[2]
+        return before + placeholder + (after_block or after)
 
     def _form_with_reasoning(self, placeholders: Message, reasoning: str, text: str) -> str:
         rendered = self._rendered(placeholders | {"reasoning_content": REASONING})

@@ -130,7 +130,9 @@ class Chat:
                 return ids
             return ids + self._end_of_raw(prompt, stop_ids)
 
-        header, body, closing = answer_text(self.jinja, messages, tools, answer)
+        if cut and has_calls and not has_whole_arguments(answer["tool_calls"][-1]):
+            raise Refused(f"a token limit cut its tool call; {REGENERATE}")
+        header, body, closing = answer_text(self.jinja, messages, tools, answer, cut)
         written = self._encode_after(header, body)
         inner = written + self.encode(str(answer["tool_calls"])) if has_calls else written[:-1]
         if any(token in stop_ids for token in inner):
@@ -246,6 +248,12 @@ class Chat:
                 f"Warning: {self._name} leaves out {lost}, so the prompts lack them. "
                 f"If your server shows them to the model, {OTHER_TEMPLATE}."
             )
+
+
+def has_whole_arguments(call: dict[str, Any]) -> bool:
+    """Unfinished JSON stays text, and a call that ends after its name has none."""
+    arguments = call["function"]["arguments"]
+    return isinstance(arguments, dict) and bool(arguments)
 
 
 def through_end(ids: list[int], stop_ids: Collection[int]) -> list[int]:

@@ -11,7 +11,17 @@ from blockdraft.data.encoding import encode_logged
 from blockdraft.sources.example import Conversation
 from blockdraft.target.chat import Chat, Refused
 from tests import tiny
-from tests.target.template_kinds import KINDS, STOP_IDS, Turn, template_like, tokenizer_of, turns
+from tests.target.template_kinds import (
+    BLOCK,
+    KINDS,
+    RECENT,
+    STOP_IDS,
+    Turn,
+    template_like,
+    tokenizer_of,
+    turns,
+    when,
+)
 
 TOOLS = [{"type": "function", "function": {"name": "ls", "parameters": {}}}]
 CALL = {"type": "function", "function": {"name": "ls", "arguments": {"path": "é"}}}
@@ -25,9 +35,11 @@ CALLS = st.fixed_dictionaries(
 PARTS = st.tuples(TEXTS, TEXTS, st.just([]) | st.lists(CALLS, min_size=1, max_size=2))
 
 
-def logged(turn):
+def logged(turn, is_inline):
     message = {"role": "assistant", "content": turn.text}
-    if turn.reasoning:
+    if is_inline:  # by a server without a reasoning parser, after a prompt that opens the block
+        message["content"] = f"{turn.reasoning}\n</think>\n\n{turn.text}"
+    elif turn.reasoning:
         message["reasoning_content"] = turn.reasoning
     if turn.calls:
         message["tool_calls"] = [{"type": "function", "function": each} for each in turn.calls]
@@ -56,17 +68,19 @@ def test_prompt_and_kept_answer_are_what_the_model_saw_and_wrote(name):
     def check(parts, switch, has_system):
         thinking = {"always": True, "never": False}.get(kind.reasons, switch)
         messages = [{"role": "system", "content": "Be brief."}] * has_system + QUESTION
+        is_inline = switch and "R1" in name  # whose answers are not kept from stripped parts
         written = []
         for reasoning, text, calls in parts:
             turn = Turn(reasoning * thinking, text or "Yes" * (not calls), calls, thinking)
             written.append(turn)
             results = [{"role": "tool", "content": 'a "b"\n'}] * len(calls)
-            messages += [logged(turn), *(results or QUESTION)]
+            messages += [logged(turn, is_inline), *(results or QUESTION)]
         variables = {"enable_thinking": thinking}
         examples = Conversation(messages, "", "", TOOLS, variables=variables).examples()
 
         for number, turn in enumerate(written):
-            is_kept = kind.is_kept(turn) and all(map(kind.is_shown, written[:number]))
+            is_shown = all(map(kind.is_shown, written[:number]))
+            is_kept = (is_inline or kind.is_kept(turn)) and is_shown
             history = [as_served(message) for message in examples[number].history]
             outcomes.append(is_kept)
             if not is_kept:
@@ -82,8 +96,7 @@ def test_prompt_and_kept_answer_are_what_the_model_saw_and_wrote(name):
             assert sample.answer == tokenizer.encode(kind.writes(turn))
 
     check()
-    # R1's answers are kept from logs that keep their space, which the next test has.
-    assert sum(outcomes) >= (0 if "R1" in name else 4)
+    assert sum(outcomes) >= 4
 
 
 def kept(template, history=QUESTION, cut=False, stop_ids=STOP_IDS, thinking=True, **answer):
@@ -152,6 +165,32 @@ def test_an_answer_is_not_cut_off_at_an_end_token_that_it_quotes(parts):
 def test_an_answer_cut_in_its_reasoning_closes_no_block():
     assert kept(template_like("Qwen3"), cut=True, reasoning_content="Hm, so") == "<think>\nHm, so"
     assert kept(template_like("GLM"), thinking=False, cut=True, content="Ye") == "Ye"
+
+
+def test_an_answer_cut_in_the_block_that_its_prompt_opens_gets_no_closing_tag():
+    template = template_like("Qwen3.5")
+    with pytest.raises(Refused, match="while it was thinking"):
+        kept(template, cut=True, content="Hm, so")
+    assert kept(template, cut=True, reasoning_content="Hm, so") == "Hm, so"
+    assert kept(template, cut=True, content="Hm.\n</think>\n\nYe") == "Hm.\n</think>\n\nYe"
+    assert kept(template, cut=True, thinking=False, content="Ye") == "Ye"
+
+
+@pytest.mark.parametrize("arguments", ['{"path": "x', {}])
+def test_a_call_that_was_cut_is_not_finished_by_the_template(arguments):
+    unfinished = {"function": {"name": "ls", "arguments": arguments}}
+    with pytest.raises(Refused, match="cut its tool call"):
+        kept(turns(), cut=True, tool_calls=[CALL, unfinished])
+    assert kept(turns(), cut=True, tool_calls=[CALL]) == '<call>ls {"path": "é"}</call>'
+
+
+@pytest.mark.parametrize(("space", "written"), [("\n\n", "\n\n"), ("", "\n\n"), (" ", " ")])
+def test_a_call_after_inline_thinking_is_not_spaced_as_one_after_text(space, written):
+    line_break = "{{ '\n' if m.content and m.tool_calls }}"
+    template = turns(when(RECENT, BLOCK), content="{{ m.content }}" + line_break)
+    thinking = "<think>\nHm.\n</think>"
+    answer = kept(template, content=thinking + space, tool_calls=[CALL])
+    assert answer == thinking + written + '<call>ls {"path": "é"}</call><|end|>'
 
 
 def test_a_turn_that_no_end_token_closes():
