@@ -124,14 +124,16 @@ def check_repeats(command: str, arguments: Sequence[str]) -> None:
     own = fields_of(command)
     flags = {"--config", *(flag(name) for name in own if own[name].type is not bool)}
     flags -= {flag(name) for name in REPEATED}
+    lists = {flag(name) for name in own if item_type(own[name])}
     values: defaultdict[str, list[list[str]]] = defaultdict(list)
-    words: list[str] = []  # after the latest flag
+    name = ""  # the latest flag
+    words: list[str] = []  # its value
     for argument in takewhile(lambda each: each != "--", arguments):
         if argument.startswith("--"):
             name, sign, value = argument.partition("=")
             words = [value] if sign else []
             values[name].append(words)
-        else:
+        elif name in lists or not words:  # any other word is a positional argument
             words.append(argument)
     for name, given in values.items():
         if name in flags and any(each != given[-1] for each in given):

@@ -100,6 +100,14 @@ def test_any_other_flag_takes_its_last_value_and_says_so(capsys):
     assert "--data is given 2 times, so only b c counts" in warning
 
 
+@pytest.mark.parametrize("last", [["--max-new-tokens", "3"], ["--max-new-tokens=3"]])
+def test_a_prompt_is_no_part_of_the_value_before_it(last, capsys):
+    parse("generate", ["--draft", "a", "--max-new-tokens", "3", *last, "hello"])
+    assert not capsys.readouterr().err
+    parse("generate", ["--draft", "a", "--max-new-tokens", "4", *last, "hello"])
+    assert "so only 3 counts" in capsys.readouterr().err
+
+
 def test_every_recipe_parses(repository):
     recipes = list(repository.glob("configs/*.yaml"))
     assert recipes

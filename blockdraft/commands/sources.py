@@ -95,8 +95,7 @@ def preview(conversation: Conversation, encoder: Encoder | None) -> str:
     else:
         for example in screened(conversation.examples(), encoder.chat, encoder.max_length):
             parts += token_lines(example, encoder)
-    # JSON can hold half of a surrogate pair, which no terminal can be sent.
-    return printable("\n".join(parts)).encode(errors="backslashreplace").decode()
+    return printable("\n".join(parts))
 
 
 def message_lines(message: Message) -> list[str]:
