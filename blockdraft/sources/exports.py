@@ -1,5 +1,6 @@
 """Exports that are one JSON object, such as {"data": [...]} or pandas' tables, to their rows."""
 
+import math
 from typing import Any
 
 from blockdraft.config import ColumnSettings
@@ -24,16 +25,23 @@ def named_row(row: Any, export: Fields) -> Any:
     return dict(zip(names, row, strict=True))
 
 
-def column_cells(value: Any) -> Any:
+def has_row_numbers(value: Any) -> bool:
     """pandas' `to_json` writes a column as an object whose keys are the row numbers."""
-    if isinstance(value, dict) and all(key.isdigit() for key in value):
-        return list(value.values())
-    return value
+    return isinstance(value, dict) and all(key.isdigit() for key in value)
+
+
+def column_cells(value: Any) -> Any:
+    return list(value.values()) if has_row_numbers(value) else value
+
+
+def is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def columns_to_rows(fields: Fields, prompt_column: str) -> list[Fields] | None:
     """The rows of an object that holds a whole table by column, or None for any other object."""
-    if prompt_column in LIST_COLUMNS:  # its list is the turns of one conversation
+    is_numbered = has_row_numbers(fields[prompt_column])
+    if prompt_column in LIST_COLUMNS and not is_numbered:  # the turns of one conversation
         return None
     table = {name: column_cells(value) for name, value in fields.items()}
     if not all(isinstance(cells, list) for cells in table.values()):
@@ -41,7 +49,7 @@ def columns_to_rows(fields: Fields, prompt_column: str) -> list[Fields] | None:
     prompts = table[prompt_column]
     if any(len(cells) != len(prompts) for cells in table.values()):
         return None
-    if not all(isinstance(prompt, str) for prompt in prompts):
+    if not is_numbered and not all(isinstance(each, str) or is_missing(each) for each in prompts):
         return None
     return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
 

@@ -22,7 +22,7 @@ from blockdraft.errors import InputError
 from blockdraft.sources import reading
 from blockdraft.sources.code.request_style import RequestStyle
 from blockdraft.sources.example import Skips
-from blockdraft.sources.files import json_documents, json_files
+from blockdraft.sources.files import json_documents, json_files, text_files
 from blockdraft.sources.reading import read_source
 from tests import tiny
 
@@ -120,6 +120,30 @@ def test_windows_1252_is_read_in_tables_and_plain_text(prompt, plain_rows, tmp_p
     assert read(saved(tmp_path / "a.csv", f"prompt\r\n{text}".encode("cp1252"))) == expected
     assert read(saved(tmp_path / "a.txt", text.encode("cp1252"))) == expected
     assert capsys.readouterr().err.count("is read as Windows-1252") == 2
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_a_clean_ascii_file_prints_nothing(name, tmp_path, capsys):
+    header = "prompt\n" if name == "a.csv" else ""
+    assert read(saved(tmp_path / name, header + "Why not?\n")) == [tiny.chat("Why not?")]
+    assert not capsys.readouterr().err
+
+
+def test_ascii_may_go_on_as_utf8_after_the_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "WINDOWS_SAMPLE", 64)
+    assert read(saved(tmp_path / "a.txt", "Why not?\n" * 20 + "café\n"))[-1] == tiny.chat("café")
+
+
+@pytest.mark.parametrize("form", ["numbered", "lists"])
+def test_a_missing_prompt_in_a_table_by_columns_costs_one_row(form, tmp_path, capsys):
+    frame = pd.DataFrame([ROWS[0], {"response": "Lost"}, *ROWS[1:]])
+    text = frame.to_json() if form == "numbered" else json.dumps(frame.to_dict("list"))
+    assert read(saved(tmp_path / "a.json", text)) == CHATS
+    assert "item 2: it has no prompt" in capsys.readouterr().err
+
+
+def test_a_table_by_columns_may_hold_messages(tmp_path):
+    assert read(saved(tmp_path / "a.json", pd.DataFrame(CHATS).to_json())) == CHATS
 
 
 def test_text_that_names_another_encoding_is_still_utf8(tmp_path):

@@ -52,12 +52,14 @@ def encoding_of(path: Path, may_be_windows: bool = False) -> str:
     found = chardet.detect(
         sample,
         max_bytes=WINDOWS_SAMPLE,
-        include_encodings=("utf-8", UTF8, UTF16, last_resort),
+        include_encodings=("ascii", "utf-8", UTF8, UTF16, last_resort),
         no_match_encoding=last_resort,
         empty_input_encoding=UTF8,
         compat_names=False,
     )
-    return found["encoding"] or UTF8  # it names none for binary data
+    # It names none for binary data, and ASCII may go on as UTF-8 after the sample.
+    encoding = found["encoding"] or UTF8
+    return UTF8 if encoding == "ascii" else encoding
 
 
 def open_text(path: Path, errors: str = "strict") -> TextFile:
