@@ -58,6 +58,16 @@ LOG_FOLDERS = {
         "config.json": '{"input": "a.traj.json"}',
         "names.json": '["c", "d"]',
     },
+    "a usage report": {"a.jsonl": log("a") + log("b"), "usage.csv": "day,input,output\n1,482,91\n"},
+    "settings with a prompt": {
+        "a.jsonl": '{"prompt": "a"}',
+        "b.json": '[{"prompt": "b", "answer": "Yes."}]',
+        "config.json": '{"model": "m", "prompt": "You are helpful"}',
+    },
+    "one request in each json": {
+        **{f"{name}.json": json.dumps({"prompt": name}) for name in "ab"},
+        "stats.csv": STATS,
+    },
     "shards": {
         "0.jsonl.gz": gzip.compress(b""),
         "1.jsonl.bz2": bz2.compress(log("a").encode()),
@@ -106,6 +116,12 @@ def test_json_logs_in_a_repository_are_named(tmp_path, capsys):
     write(tmp_path, REPOSITORIES["a build file"])
     prompts_in(tmp_path)
     assert "is read as source code, without its 13 data files" in capsys.readouterr().err
+
+
+def test_logs_with_a_vague_column_beside_a_script_are_named(tmp_path, capsys):
+    write(tmp_path, {"export.py": SCRIPT, **{f"{n}.json": '{"input": "Why?"}' for n in range(5)}})
+    prompts_in(tmp_path)
+    assert "is read as source code, without its 5 data files" in capsys.readouterr().err
 
 
 def test_a_file_that_a_folder_loses_is_named(tmp_path, capsys):

@@ -2,16 +2,26 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from blockdraft.console import note
 from blockdraft.sources.code.code_files import is_code, may_be_code
+from blockdraft.sources.conversations import (
+    ANSWER_COLUMNS,
+    LIST_COLUMNS,
+    PROMPT_COLUMNS,
+    find_column,
+)
 from blockdraft.sources.example import Skips
+from blockdraft.sources.fields import Fields, fields_of, has_any
 from blockdraft.sources.files.compression import unpacked_name
-from blockdraft.sources.files.data_files import DATA_SUFFIXES
+from blockdraft.sources.files.data_files import DATA_SUFFIXES, file_records
 from blockdraft.sources.files.folders import walk
+from blockdraft.sources.files.text_files import UnusableFile
 from blockdraft.sources.records import suffix
 
 ROTATED_JSON = re.compile(r"\.(jsonl|ndjson|json)[._-]\d[\d._T-]*$")
@@ -32,6 +42,8 @@ BUILD_FILES = (
 )
 FEW_SCRIPTS = 3
 PROBED_FILES = 20
+PROBED_ROWS = 200
+COUNT = re.compile(r"[\d,.]+")
 
 HoldsPrompts = Callable[[Path], bool]
 
@@ -58,6 +70,52 @@ def candidates_among(files: list[Path]) -> list[Path]:
     return [path for path in files if is_structured(path) or is_log(path)]
 
 
+def first_rows(path: Path) -> Iterator[Fields]:
+    """Quietly: the file's faults are reported if it comes to be read."""
+
+    def score(cells: list[str]) -> int:
+        return 1 if find_column(cells, None, PROMPT_COLUMNS) else 0
+
+    with suppress(UnusableFile):
+        for _, value in islice(file_records(path, score, Skips(quiet=True)), PROBED_ROWS):
+            yield fields_of(value) if isinstance(value, dict) else {}
+
+
+def is_usage_report(path: Path) -> bool:
+    """Its `input` counts tokens."""
+    has_counts = False
+    for row in first_rows(path):
+        if find_column(row, None, PROMPT_COLUMNS) != "input":
+            return False
+        if row["input"] != "":
+            if not COUNT.fullmatch(str(row["input"])):
+                return False
+            has_counts = True
+    return has_counts
+
+
+def is_settings(path: Path) -> bool:
+    """One object, with a line such as "prompt": "You are helpful" and no answer."""
+    if path.suffix.lower() != ".json":
+        return False
+    rows = list(islice(first_rows(path), 2))
+    if len(rows) != 1 or has_any(rows[0], *LIST_COLUMNS, *ANSWER_COLUMNS):
+        return False
+    column = find_column(rows[0], None, PROMPT_COLUMNS)
+    return column is not None and isinstance(rows[0][column], str)
+
+
+def without_side_files(data: list[Path], holds_prompts: HoldsPrompts) -> list[Path]:
+    """Reports and settings lie beside logs, and have columns with the names of prompts."""
+    if len(data) < 2:
+        return data
+    data = [path for path in data if not is_usage_report(path)] or data
+    settings = set(filter(is_settings, data))
+    if settings and any(holds_prompts(path) for path in data if not is_doubtful(path)):
+        return [path for path in data if path not in settings]
+    return data
+
+
 def data_among(files: list[Path], holds_prompts: HoldsPrompts) -> list[Path]:
     """The doubtful files must show a prompt, unless the folder has one kind of them alone."""
     candidates = candidates_among(files)
@@ -66,7 +124,7 @@ def data_among(files: list[Path], holds_prompts: HoldsPrompts) -> list[Path]:
     if all(map(is_log, candidates)) or all(path.suffix == ".json" for path in candidates):
         return candidates
     data = [path for path in candidates if not is_doubtful(path) or holds_prompts(path)]
-    return data or candidates
+    return without_side_files(data, holds_prompts) or candidates
 
 
 def code_among(files: list[Path]) -> list[Path]:
@@ -138,7 +196,10 @@ def code_contents(
 ) -> FolderContents:
     candidates = candidates_among(files)
     unread = [path for path in candidates if not is_doubtful(path)]
-    if not unread and logs_outweigh(code, files, holds_prompts):
+    # Logs whose only column is as vague as `input` do not outweigh even one script.
+    is_mostly_data = len(code) <= FEW_SCRIPTS and len(candidates) > len(code)
+    may_be_logs = is_mostly_data and may_hold_logs(folder, code)
+    if not unread and (may_be_logs or logs_outweigh(code, files, holds_prompts)):
         unread = candidates
     warn_of_unread(folder, "source code", unread, "data")
     return FolderContents(code, is_code=True)
