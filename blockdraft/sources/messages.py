@@ -27,16 +27,6 @@ from blockdraft.sources.shapes import (
 from blockdraft.sources.shapes.openai_chat import function_tool, tool_call
 from blockdraft.target.chat import Message, Refused
 
-__all__ = [
-    "Fields",
-    "fields_of",
-    "has_any",
-    "message_of",
-    "messages_of",
-    "normalize_name",
-    "tools_of",
-]
-
 ROLES = {
     "system": "system",
     "developer": "developer",
@@ -55,8 +45,12 @@ ROLES = {
 }
 CONTENT_KEYS = ("content", "value", "refusal", "text", "message", "system_prompt")
 # A turn that has only these is truly empty. With any other key, its text may be under that.
-KEYS_WITHOUT_TEXT = ("role", "from", "name", "id", "type", "status", "tool_call_id", "weight")
-# Tools that only the API's maker runs. vLLM and SGLang show them to no template.
+KEY_WITHOUT_TEXT = re.compile(
+    r"role|from|name|type|status|weight|model|finish_reason"
+    r"|date|ts|uuid|(.*[ _-])?(id|at|time|timestamp)"
+)
+# Tools that only the API's maker runs, which vLLM and SGLang show to no template. A `namespace` of
+# functions is left out too, although vLLM flattens it and shows its functions.
 BUILT_IN_TOOL = re.compile(
     r"(web_search|file_search|tool_search|code_interpreter|image_generation|computer|mcp).*"
     r"|namespace|local_shell|shell|apply_patch|\w+_\d{8}"
@@ -111,7 +105,7 @@ def tools_of(fields: Fields) -> list[Any] | None:
 
 def check_truly_empty(fields: Fields) -> None:
     for key, value in fields.items():
-        if key not in KEYS_WITHOUT_TEXT and value and isinstance(value, str | list | dict):
+        if value and isinstance(value, str | list | dict) and not KEY_WITHOUT_TEXT.fullmatch(key):
             raise Refused(f"a turn has no content, but the unknown key {key!r:.40}")
 
 
@@ -173,6 +167,8 @@ def items_in(records: list[Any]) -> Iterator[Fields]:
         fields = fields_of(record)
         if fields.get("object") == "response":  # mini-swe-agent keeps whole responses
             yield from objects_in(fields.get("output"))
+        elif "role" in fields and record.get("content", "") is None:
+            yield {"content": ""} | fields  # the turn says itself that it is empty
         else:
             yield fields
 

@@ -1,7 +1,7 @@
 """Codex's rollouts, under ~/.codex/sessions: items of the Responses API, among notes and events.
 
-The history is replayed as Codex does when it resumes. Before a compaction or a rollback changes
-it, it becomes a conversation, so that its turns train on what the model saw.
+The history is replayed as Codex does when it resumes. Before a compaction, a rollback or new
+instructions change it, it becomes a conversation, so that its turns train on what the model saw.
 """
 
 from collections.abc import Iterator
@@ -74,6 +74,8 @@ def transcripts(lines: list[Line]) -> Iterator[Transcript]:
         kind = kind_of(fields)
         payload = object_in(fields["payload"])
         if kind == "response_item":
+            if payload.get("role") in ("system", "developer"):  # it joins the first turn
+                yield from rollout.finish()
             rollout.record(where, payload)
             if is_from_model(payload):
                 rollout.answered = len(rollout.history)
