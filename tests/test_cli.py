@@ -108,6 +108,11 @@ def test_a_prompt_is_no_part_of_the_value_before_it(last, capsys):
     assert "so only 3 counts" in capsys.readouterr().err
 
 
+def test_a_preview_spells_out_half_an_emoji(cli, tmp_path):
+    (tmp_path / "a.jsonl").write_text(r'{"prompt": "Half \ud83d"}')
+    assert r"Half \ud83d" in cli("inspect", tmp_path / "a.jsonl").out
+
+
 def test_every_recipe_parses(repository):
     recipes = list(repository.glob("configs/*.yaml"))
     assert recipes
