@@ -105,7 +105,7 @@ class Function(NamedTuple):
 def parser_for(grammar: str) -> Parser:
     parser = get_parser(cast(Any, grammar))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        parser.timeout_micros = LONGEST_PARSE * 10**6
+        parser.timeout_micros = LONGEST_PARSE * 10**6  # type: ignore[misc]
     return parser
 
 
