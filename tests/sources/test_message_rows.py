@@ -36,6 +36,12 @@ def test_rows_are_grouped_by_any_usual_name_of_a_conversation(column, read):
     assert read(f"{column},Role,Content\n{TWO_CHATS}") == [["Q1", "A1"], ["Q2", "A2"]]
 
 
+def test_text_beside_a_role_is_a_message(read):
+    assert read(f"conversation_id,role,text\n{TWO_CHATS}") == [["Q1", "A1"], ["Q2", "A2"]]
+    assert read("role,text,system\nuser,Q,S\n") == [["S", "Q"]]
+    assert read("role,text,answer\nuser,Q,A\n") == [["Q", "A"]]
+
+
 def test_an_unknown_id_that_repeats_is_refused(read):
     with pytest.raises(InputError, match=r"'ticket_id' may tell.*rename it to conversation_id"):
         read(f"ticket_id,role,content\n{TWO_CHATS}")

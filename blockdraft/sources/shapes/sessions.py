@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from blockdraft.sources.conversations import (
+    ANSWER_COLUMNS,
     PROMPT_COLUMNS,
     REQUEST_COLUMNS,
     answer_column,
@@ -46,7 +47,15 @@ from blockdraft.target.chat import Refused
 Joiner = Callable[[list[Line]], Iterator[Transcript]]
 
 
+def is_message_as_text(fields: Fields) -> bool:
+    """Beside a role, and with no other prompt or answer, `text` is the content of one message."""
+    columns = fields.keys() & {*PROMPT_COLUMNS, *REQUEST_COLUMNS, *ANSWER_COLUMNS}
+    return columns == {"text"} and message_lines.has_known_role(fields)
+
+
 def joiner_for(fields: Fields) -> Joiner | None:
+    if is_message_as_text(fields):
+        return message_lines.transcripts
     if has_any(fields, *PROMPT_COLUMNS, *REQUEST_COLUMNS) and not openai_responses.is_item(fields):
         return None
     if openhands.is_line(fields):
