@@ -1,5 +1,6 @@
 """The content of a message, which is a string or a list of parts, to text."""
 
+import math
 from typing import Any
 
 from blockdraft.sources.fields import as_list, fields_of, normalize_name
@@ -12,7 +13,8 @@ PARTS_WITHOUT_TEXT = ("redacted_thinking", "tool_reference")
 
 def split_content(content: Any) -> tuple[str, str]:
     """The text and the reasoning."""
-    if isinstance(content, str | int | float):
+    is_null = isinstance(content, float) and math.isnan(content)  # as pandas writes it
+    if isinstance(content, str | int | float) and not is_null:
         return str(content), ""
     if not isinstance(content, list | dict):
         raise Refused("its content is not text")

@@ -1,11 +1,10 @@
 """A raw record, in any common shape, to a conversation of OpenAI-style messages."""
 
-import ast
 import json
 import re
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from blockdraft.config import ColumnSettings
@@ -14,29 +13,36 @@ from blockdraft.sources.content import text_of
 from blockdraft.sources.example import Conversation, first_user_message
 from blockdraft.sources.fields import (
     Fields,
+    as_list,
     fields_of,
     first_object,
     has_any,
     normalize_name,
     object_in,
     objects_in,
+    parse_if_literal,
 )
 from blockdraft.sources.files.text_files import is_too_deep, parse_if_json
 from blockdraft.sources.logged_sampling import logged_sampling
 from blockdraft.sources.messages import messages_of
-from blockdraft.sources.records import TOO_DEEP, as_json
+from blockdraft.sources.records import TOO_DEEP
 from blockdraft.sources.request_options import offered_tools, template_variables
 from blockdraft.sources.responses import (
     CUT_SHORT,
-    check_known_stream,
+    check_readable,
     check_succeeded,
+    is_answer_turn,
     is_envelope,
+    is_part_of_turn,
     is_response,
+    is_stream,
     logged_answer,
+    parse_response,
     stream_chunks,
 )
 from blockdraft.sources.shapes import gemini, openai_completions, openai_responses
 from blockdraft.sources.shapes.envelopes import plain_record
+from blockdraft.sources.shapes.message_lines import SESSION_COLUMNS
 from blockdraft.sources.shapes.traces import request_body, turns_in
 from blockdraft.target.chat import Message, Refused
 
@@ -44,12 +50,13 @@ LIST_COLUMNS = ("messages", "conversations", "conversation", "turns")
 PROMPT_COLUMNS = (*LIST_COLUMNS, "prompt", "instruction", "question", "problem", "input", "text")
 ANSWER_COLUMNS = ("completion", "response", "output", "answer")
 REQUEST_COLUMNS = ("request", "body", "request_body")
-SESSION_COLUMNS = ("session_id", "conversation_id", "thread_id")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 ENDPOINT_COLUMNS = ("url", "path", "endpoint", "request_path", "request_url")
 WITHOUT_TEXT = ("/embeddings", "/moderations", "/count_tokens", "/tokenize")
 TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
-MAX_LITERAL = 2**20  # characters; Python's parser is slow
+TRACED_ANSWERS = ("output", "outputs", "response")  # the columns that `plain_record` translates
+# Codex sends these as user messages before the task, the same in all sessions on a repository.
+CODEX_CONTEXT = ("<environment_context>", "<user_instructions>", "# AGENTS.md instructions")
 
 
 class NoPrompt(Refused):
@@ -92,17 +99,6 @@ def value_at(fields: Fields, name: str) -> str | None:
     return None
 
 
-def parse_if_python_list(text: str) -> Any:
-    """pandas writes a list to a CSV file as Python prints it. Other text stays as it is."""
-    if not text.startswith(("[{", "['")) or len(text) >= MAX_LITERAL:
-        return text
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return as_json(ast.literal_eval(text))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return text
-
-
 def parse_turns(prompt: Any, column: str) -> Any:
     """The list of turns that a table's cell holds as text. Any other prompt stays as it is."""
     if not isinstance(prompt, str):
@@ -110,9 +106,7 @@ def parse_turns(prompt: Any, column: str) -> Any:
     looks_like_turns = TURNS_AS_TEXT.match(prompt)
     if not looks_like_turns and column not in (*LIST_COLUMNS, "input"):
         return prompt
-    parsed = parse_if_json(prompt)
-    if isinstance(parsed, str):
-        parsed = parse_if_python_list(parsed)
+    parsed = parse_if_literal(prompt)
     if column not in LIST_COLUMNS:  # where other JSON is what the user asks about
         return turns_in(parsed) or prompt
     if isinstance(parsed, str) and looks_like_turns:
@@ -188,16 +182,26 @@ def answer_column(fields: Fields, asked: str | None) -> str:
     return find_column(fields, asked, (*ANSWER_COLUMNS, "response_body")) or ""
 
 
-def answer_value(fields: Fields, asked: str | None, is_log: bool) -> Any:
-    """The answer's column. JSON text in it is parsed only if a server has wrapped the answer."""
+def answer_value(fields: Fields, asked: str | None, is_log: bool, is_body: bool = False) -> Any:
+    """The answer's column. JSON text in it is parsed only if a server has wrapped the answer.
+
+    The surer it is that the record is a log, the less it takes. `is_body` is the surest sign: the
+    record holds a request's body.
+    """
     column = answer_column(fields, asked)
     answer = fields.get(column)
-    if is_log:
-        check_known_stream(answer)
-    parsed = parse_if_json(answer)
-    if column == "response_body" or is_response(parsed) or (is_log and is_envelope(parsed)):
+    parsed = parse_response(answer)
+    if is_log or column == "response_body":
+        check_readable(parsed)
+        is_wrapped = is_response(parsed) or is_envelope(parsed) or is_stream(parsed)
+        if column == "response_body" or is_wrapped or (is_body and is_part_of_turn(parsed)):
+            return parsed
+    # A prompt of turns goes with an answer of turns, as in TRL's datasets.
+    is_turn = is_answer_turn(first_object(as_list(parsed)))
+    if is_turn and turns_in(parse_if_literal(fields.get("prompt"))):
         return parsed
-    return answer
+    is_known_stream = is_stream(parsed) and is_response(parsed)
+    return parsed if is_known_stream or is_response(parse_if_json(answer)) else answer
 
 
 def append_answer(messages: list[Message], answer: Message) -> None:
@@ -232,7 +236,8 @@ def is_completion(fields: Fields, answer: Any, is_body: bool) -> bool:
     response = (
         fields_of(answer) if isinstance(answer, dict) else first_object(stream_chunks(answer))
     )
-    return openai_completions.is_completion(fields, endpoint_of(fields), response, is_body)
+    body = request_in(fields) if is_body else {}
+    return openai_completions.is_completion(fields, endpoint_of(fields), response, body)
 
 
 def is_inspected_completion(fields: Fields, messages: list[Message]) -> bool:
@@ -250,6 +255,17 @@ def session_id(fields: Fields) -> str | None:
     return None
 
 
+def codex_session(fields: Fields, messages: list[Message], column: str) -> str | None:
+    """What stands for the id of a session whose first user message is only Codex's context."""
+    if not first_user_message(messages).startswith(CODEX_CONTEXT):
+        return None
+    # Codex sets this to its session's id. Other clients share one key among many sessions.
+    if column == "input" and (key := value_at(fields, "prompt_cache_key")):
+        return key
+    opening = takewhile(lambda message: message["role"] != "assistant", messages)
+    return "\n".join(message["content"] for message in opening if message["role"] == "user")
+
+
 def unwrapped(record: Fields, columns: ColumnSettings) -> tuple[Fields, ColumnSettings]:
     """A record of any tool as a plain request or chat, and the columns that still apply to that."""
     named = normalize_name(columns.prompt_column or "input")
@@ -261,6 +277,9 @@ def unwrapped(record: Fields, columns: ColumnSettings) -> tuple[Fields, ColumnSe
         plain = None
     if plain is None:
         return record, columns
+    own_answer = find_column(record, columns.answer_column, ())
+    if own_answer and own_answer not in TRACED_ANSWERS:
+        plain = {own_answer: record[own_answer]} | plain
     answer = find_column(plain, columns.answer_column, ())
     return fields_of(plain), replace(columns, prompt_column=None, answer_column=answer)
 
@@ -294,7 +313,7 @@ def conversation_of(
     if column == "input":
         fields[column] = parse_turns(fields[column], column)
     is_log = bool(request) or column == "messages" or bool(turns_in(fields.get("input")))
-    answer = answer_value(fields, columns.answer_column, is_log)
+    answer = answer_value(fields, columns.answer_column, is_log, is_body=bool(request))
     is_request = bool(request) or is_response(answer)
     # Only a log's status counts. In a dataset, an `error` may be what the prompt asks about.
     if is_request or column == "messages" or has_any(outer, "status_code", "response"):
@@ -317,12 +336,14 @@ def conversation_of(
         cut = add_logged_answer(messages, answer, fields) or cut
     elif fields.get("continue_final_message") is True and messages[-1]["role"] == "assistant":
         cut = True  # only the start of the answer is known
-    # Logs repeat a session's history in each request, so its opening can stand for its id.
-    session = session_id(fields) or opening
+    session = session_id(fields)
+    if not session and (is_request or column == "input"):
+        session = codex_session(fields, messages, column)
     return Conversation(
         messages=messages,
         where=where,
-        group=digest(session),
+        # Logs repeat a session's history in each request, so its opening can stand for its id.
+        group=digest(session or opening),
         tools=offered_tools(fields),
         cut=cut,
         variables=template_variables(fields),

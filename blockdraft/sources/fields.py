@@ -1,10 +1,13 @@
 """The fields of a record, whatever their letter case and however a table has stored them."""
 
+import ast
 import math
+import warnings
 from functools import lru_cache
 from typing import Any
 
-from blockdraft.sources.files.text_files import parse_if_json
+from blockdraft.sources.files.text_files import is_too_deep, parse_if_json
+from blockdraft.sources.records import as_json
 from blockdraft.target.chat import Refused
 
 Fields = dict[str, Any]
@@ -36,6 +39,7 @@ SNAKE_CASE_KEYS = (
     "trace_id",
 )
 TO_SNAKE_CASE = {key.replace("_", ""): key for key in SNAKE_CASE_KEYS}
+MAX_LITERAL = 2**20  # characters; Python's parser is slow
 
 
 def normalize_name(name: object) -> str:
@@ -55,6 +59,21 @@ def fields_of(record: Any) -> Fields:
         for key, value in record.items()
         if value is not None and not (isinstance(value, float) and math.isnan(value))
     }
+
+
+def parse_if_literal(value: Any) -> Any:
+    """Like `parse_if_json`, but also for a list or dict as Python prints it, as pandas does."""
+    value = parse_if_json(value)
+    if not isinstance(value, str) or len(value) >= MAX_LITERAL:
+        return value
+    if not value.startswith(("[{", "['", "{'")):
+        return value
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            parsed = as_json(ast.literal_eval(value))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return value
+    return parsed if isinstance(parsed, list | dict) and not is_too_deep(parsed) else value
 
 
 def object_in(value: Any) -> Fields:

@@ -12,6 +12,7 @@ from blockdraft.sources.fields import (
     normalize_name,
     object_in,
     objects_in,
+    parse_if_literal,
 )
 from blockdraft.sources.files.text_files import parse_if_json
 from blockdraft.sources.messages import messages_of
@@ -33,6 +34,26 @@ FAILED_STATUSES = ("error", "failed", "failure", "cancelled", "canceled", "timeo
 HTTP_ERROR = re.compile(r"[45]\d\d\b")
 NO_ERROR = ("none", "null", "nan", "false", "0", "-", "{}")  # as tables and typed logs spell it
 SERVER_SENT_EVENTS = re.compile(r"\s*+((:|event:|id:).*\n\s*+)*+data: ?\{")
+# What a server writes near the start of a response, as JSON or as Python prints it.
+RESPONSE_AS_TEXT = re.compile(
+    r"""\s*+(\[\s*+)?(?=\{).{0,300}?["'](
+        object["']:\s*["'](chat\.completion|text_completion|response)
+        | id["']:\s*["'](chatcmpl-|cmpl-|msg_|resp_)
+        | role["']:\s*["']assistant["']
+        | choices["']:\s*\[\s*\{\s*["'](index|message|delta|finish_reason)["']
+        | candidates["']:\s*\[\s*\{\s*["']content["']
+    )
+    | (ChatCompletion|Completion|ModelResponse|Message|Response)\(id='
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+# Anthropic's blocks, each with the key that holds its content.
+BLOCK_KEYS = {
+    "text": "text",
+    "thinking": "thinking",
+    "redacted_thinking": "data",
+    "tool_use": "input",
+}
 OTHER_SPEAKERS = ("system", "user", "human", "tool")
 REASON_KEYS = ("finish_reason", "stop_reason", "done_reason")
 # The reasons of every API for an answer that ended before the model wrote its end token.
@@ -109,10 +130,54 @@ def is_envelope(value: Any) -> bool:
     return counts_tokens or has_any(fields, *ENVELOPE_KEYS)
 
 
+def is_tool_call(fields: Fields) -> bool:
+    return "id" in fields and "name" in object_in(fields.get("function"))
+
+
+def is_block(value: Any) -> bool:
+    fields = fields_of(value) if isinstance(value, dict) else {}
+    return BLOCK_KEYS.get(kind_of(fields)) in fields
+
+
+def is_part_of_turn(value: Any) -> bool:
+    """Whether this is an answer's blocks or tool calls, which tracers store without its role."""
+    if isinstance(value, dict):
+        return is_tool_call(first_object(fields_of(value).get("tool_calls")))
+    if not isinstance(value, list) or not value:
+        return False
+    return all(map(is_block, value)) or is_tool_call(first_object(value))
+
+
 def is_chunk(fields: Fields) -> bool:
     if has_any(fields, "choices", "error") or gemini.is_response(fields):
         return True
     return anthropic.is_event(fields) or openai_responses.is_event(fields)
+
+
+def is_line_of_stream(fields: Fields) -> bool:
+    """Stricter than `is_chunk`, since a model may write JSON Lines with `choices` too."""
+    if fields.get("object") == "text_completion" or "delta" in first_object(fields.get("choices")):
+        return True
+    if "done" in fields and (is_answer_turn(object_in(fields.get("message"))) or "model" in fields):
+        return has_any(fields, "message", "response")  # Ollama
+    is_event = kind_of(fields) == "message_start" or openai_responses.is_event(fields)
+    return is_event or gemini.is_response(fields)
+
+
+def parse_response(value: Any) -> Any:
+    """A response that was stored as text, or a stream as its lines. Others stay as they are."""
+    value = parse_if_literal(value)
+    is_lines = isinstance(value, list) and all(isinstance(line, str) for line in value)
+    text = "\n".join(value) if is_lines else value
+    if not isinstance(text, str):
+        return value
+    if SERVER_SENT_EVENTS.match(text):
+        return text
+    if text.lstrip().startswith("{"):
+        chunks = list(filter(None, map(object_in, value if is_lines else text.split("\n"))))
+        if any(map(is_line_of_stream, chunks)):
+            return chunks
+    return value
 
 
 def stream_chunks(response: Any) -> list[Any] | None:
@@ -126,6 +191,10 @@ def stream_chunks(response: Any) -> list[Any] | None:
     return response if is_chunk(first_object(response)) else None
 
 
+def is_stream(parsed: Any) -> bool:
+    return is_line_of_stream(first_object(parsed))
+
+
 def logged_answer(response: Any) -> LoggedAnswer:
     """The answer in a response, a stream, a list of messages or plain text."""
     if isinstance(response, dict):
@@ -135,6 +204,8 @@ def logged_answer(response: Any) -> LoggedAnswer:
     first = first_object(response)
     if openai_responses.is_item(first) or kind_of(first) == "message":
         return answer_in_object({"output": response})
+    if is_tool_call(first):
+        return answer_in_object({"tool_calls": response})
     if has_any(first, "role", "from", "message") or langchain.is_message(first):
         return answer_in_object(first)
     return answer_in_choice({"text": response})
@@ -158,6 +229,11 @@ def answer_in_object(fields: Fields) -> LoggedAnswer:
     check_succeeded(fields)
     if "body" in fields:  # of a batch, or of an HTTP log
         return answer_in_body(fields["body"])
+    if "role" not in fields and has_any(fields, "headers", *STATUS_KEYS):
+        body = parse_response(fields.get("content"))  # as Python's HTTP clients name it
+        check_readable(body)
+        if is_response(body):
+            return logged_answer(body)
     if choices := objects_in(fields.get("choices")):
         return answer_in_choice(choices[0])
     if gemini.is_response(fields):
@@ -188,14 +264,19 @@ def answer_in_object(fields: Fields) -> LoggedAnswer:
 
 
 def answer_in_body(body: Any) -> LoggedAnswer:
-    check_known_stream(body)
-    return logged_answer(parse_if_json(body))
+    response = parse_response(body)
+    check_readable(response)
+    return logged_answer(response)
 
 
-def check_known_stream(response: Any) -> None:
-    is_stream = isinstance(response, str) and SERVER_SENT_EVENTS.match(response)
-    if is_stream and stream_chunks(response) is None:
+def check_readable(response: Any) -> None:
+    """Refuses what is still text after `parse_response`, but is no model's answer."""
+    if not isinstance(response, str):
+        return
+    if SERVER_SENT_EVENTS.match(response) and stream_chunks(response) is None:
         raise Refused("its response is a stream of an unknown shape")
+    if RESPONSE_AS_TEXT.match(response):
+        raise Refused("its response is cut short, or is not valid JSON")
 
 
 def answer_turn(items: list[Any]) -> Message:

@@ -1,7 +1,13 @@
 """Langfuse's observations, from its API, its tables or its export to blob storage."""
 
 from blockdraft.sources.fields import Fields, has_any, object_in, objects_in, only
-from blockdraft.sources.shapes.traces import NO_MODEL_CALL, settings_in, traced_request, unquoted
+from blockdraft.sources.shapes.traces import (
+    NO_MODEL_CALL,
+    NOT_RECORDED,
+    settings_in,
+    traced_request,
+    unquoted,
+)
 from blockdraft.target.chat import Refused
 
 OBSERVATION_TYPES = (
@@ -16,6 +22,7 @@ OBSERVATION_TYPES = (
     "EMBEDDING",
     "GUARDRAIL",
 )
+TRUNCATED = "<truncated due to size exceeding limit>"  # what its SDK sends in place of a field
 
 
 def is_observation(fields: Fields) -> bool:
@@ -56,9 +63,14 @@ def logged_call(fields: Fields) -> Fields:
         raise Refused("it is a whole trace; export its observations")
     if fields["type"] != "GENERATION":
         raise Refused(NO_MODEL_CALL)
-    request = with_tools_apart(traced_request(unquoted(fields.get("input"))))
+    traced, output = unquoted(fields.get("input")), unquoted(fields.get("output"))
+    if TRUNCATED in (traced, output):
+        raise Refused(NOT_RECORDED)
+    if isinstance(object_in(output).get("completion"), str):  # a wrapper, or the model's own JSON
+        raise Refused("its output has an unknown shape")
+    request = with_tools_apart(traced_request(traced))
     return {
         "request": settings_in(fields.get("model_parameters")) | request,
-        "response": unquoted(fields.get("output")),
+        "response": output,
         "error": fields.get("level") == "ERROR",
     } | only(fields, "session_id", "metadata")

@@ -7,6 +7,7 @@ from blockdraft.sources.fields import Fields, first_object, has_any, object_in, 
 
 # Ollama's generate API has a `prompt` too, but applies the template unless `raw` is set.
 TEMPLATED_ENDPOINTS = ("/chat/completions", "/api/generate")
+SAMPLING_KEYS = ("max_tokens", "temperature", "top_p", "n", "stop")
 
 
 def suffix_of(fields: Fields) -> str | None:
@@ -14,11 +15,11 @@ def suffix_of(fields: Fields) -> str | None:
     return suffix if suffix and isinstance(suffix, str) else None
 
 
-def is_completion(fields: Fields, endpoint: str, response: Fields, is_body: bool) -> bool:
+def is_completion(fields: Fields, endpoint: str, response: Fields, body: Fields) -> bool:
     """Whether a record's `prompt` went to this API, as against being a dataset's question.
 
-    `response` is the logged response or its first chunk. `is_body` says that the fields were
-    logged as a request's body.
+    `response` is the logged response or its first chunk. `body` holds the fields that were
+    logged as a request's body, if any.
     """
     if suffix_of(fields) or fields.get("raw") is True:
         return True
@@ -32,11 +33,12 @@ def is_completion(fields: Fields, endpoint: str, response: Fields, is_body: bool
         return not has_any(choice, "message", "delta")
     if has_any(response, "role", "message", "done") or has_any(fields, "system", "tools"):
         return False
-    if is_body:
-        return True
+    if body:  # an application's own API may take a `prompt` too
+        return has_several_prompts(body) or ("model" in body and not endpoint)
     # A bare request. A dataset that notes these settings has a plain answer too.
     has_answer = has_any(fields, "completion", "response", "output", "answer")
-    return "model" in fields and "max_tokens" in fields and not has_answer
+    settings = SAMPLING_KEYS if has_several_prompts(fields) else ("max_tokens",)
+    return "model" in fields and has_any(fields, *settings) and not has_answer
 
 
 def has_several_prompts(fields: Fields) -> bool:

@@ -1,6 +1,7 @@
 """What all tracers share: a model call's input and output, each in any API's spelling."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -11,8 +12,8 @@ from blockdraft.sources.fields import (
     normalize_name,
     object_in,
     objects_in,
+    parse_if_literal,
 )
-from blockdraft.sources.files.text_files import parse_if_json
 from blockdraft.sources.shapes import gemini, langchain, openai_responses
 from blockdraft.target.chat import Refused
 
@@ -21,6 +22,11 @@ NO_MODEL_CALL = "it is a step of a trace, and no model call"
 NOT_RECORDED = "the log leaves out its text"
 ROLES = ("system", "developer", "user", "human", "assistant", "ai", "model", "tool")
 UNKNOWN_INPUT = "its input has an unknown shape"
+# The start of a list of turns or of a request's body, as JSON or as Python prints it.
+REQUEST_AS_TEXT = re.compile(
+    r"""\s*+(\[\s*+)*+\{\s*+["']"""
+    r"""(role|content|parts|type|lc|model|messages|contents|system|instructions|args)["']\s*:"""
+)
 
 
 def unquoted(value: Any) -> Any:
@@ -60,9 +66,17 @@ def request_body(value: Any) -> Fields | None:
     return fields if "prompt" in fields and "model" in fields else None
 
 
+def parse_input(value: Any) -> Any:
+    """A traced input that was stored as text. Tracers cut one that is too long."""
+    value = parse_if_literal(value)
+    if isinstance(value, str) and REQUEST_AS_TEXT.match(value):
+        raise Refused("its input is cut short, or is not valid JSON")
+    return value
+
+
 def traced_request(value: Any) -> Fields:
     """A span's input as a request. An application's own object is no prompt, and is refused."""
-    value = parse_if_json(value)
+    value = parse_input(value)
     if not value:
         raise Refused(NOT_RECORDED)
     if isinstance(value, str):
