@@ -121,6 +121,7 @@ def test_a_datasets_answer_stays_text_even_if_it_is_like_a_servers(answer):
         ({"request": {"prompt": "Q"}, "model": "m"}, False),
         ({"request": {"prompt": "Q", "model": "m"}, "path": "/api/ask"}, False),
         ({"request": {"prompt": "Q", "model": "m"}}, True),
+        ({"call_type": "text_completion", "model_parameters": {}, "messages": "Q"}, True),
     ],
 )
 def test_an_applications_own_request_is_no_raw_completion(record, is_completion):

@@ -32,6 +32,12 @@ def call_in_span(span: Fields) -> Fields:
     return call | {"error": spans.has_failed(span)}
 
 
+def call_in_litellm_log(fields: Fields) -> Fields:
+    """Its type of call stands for the URL, which tells raw text from a chat message."""
+    is_raw = "text_completion" in str(fields["call_type"])
+    return litellm.logged_call(fields) | ({"endpoint": "/completions"} if is_raw else {})
+
+
 def call_in_unknown_export(fields: Fields) -> Fields | None:
     if has_any(fields, *TASK_COLUMNS, "request", "body"):
         return None  # any `input` is then the data that a task is about
@@ -64,7 +70,7 @@ def has_own_prompt(fields: Fields) -> bool:
 def plain_record(fields: Fields) -> Fields | None:
     """None if the record is plain already."""
     if litellm.is_log(fields):
-        return litellm.logged_call(fields)
+        return call_in_litellm_log(fields)
     if has_own_prompt(fields) and not swe_agent.is_trajectory(fields):
         return call_in_unknown_export(fields)
     if spans.is_span(fields):
