@@ -163,12 +163,12 @@ INPUTS = {
     "request_log": Input(request_log, (158, 500), TOKENIZING),
     "one_conversation": Input(conversations, (50, 500, 5000), TOKENIZING),
     "ten_conversations": Input(partial(conversations, count=10), (50, 500), ("prepare",)),
-    "short_records": Input(short_records, (1000, 10_000), TOKENIZING),
+    "short_records": Input(short_records, (10_000, 100_000), TOKENIZING),
     "claude_code": Input(claude_code, (500, 5000)),
     "codex": Input(codex, (500, 5000)),
     "anthropic_stream": Input(anthropic_stream, (5000, 50_000)),
-    "compressed": Input(short_records, (2000, 20_000), suffix=".jsonl.gz"),
-    "wrapped": Input(wrapped, (2000, 20_000), suffix=".json"),
+    "compressed": Input(short_records, (10_000, 100_000), suffix=".jsonl.gz"),
+    "wrapped": Input(wrapped, (10_000, 100_000), suffix=".json"),
 }
 
 
