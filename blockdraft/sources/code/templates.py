@@ -82,7 +82,7 @@ REVIEWS = (
     "Write a commit message for this change to {path}:\n```diff\n{diff}\n```",
     "Review this change to {path}:\n```diff\n{diff}\n```",
 )
-# Most requests are edits: their answers are code, of which a draft needs to see the most.
+# Most requests are edits, whose answers copy the prompt. A draft is slow to learn that.
 CHAT_KINDS = (
     Kind(6, INSTRUCTIONS),
     Kind(0.5, SIGNATURES),
