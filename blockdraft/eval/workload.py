@@ -15,6 +15,7 @@ from blockdraft.data.prepare import Examples, Preparation
 from blockdraft.data.shards import Manifest, Sample
 from blockdraft.formats.dflash import Origin
 from blockdraft.inference.sequence import Request
+from blockdraft.sources.example import Conversation, Example
 from blockdraft.target.adapter import Target
 
 # Lengths are log-normal, as in a chat service: many short prompts, and a few very long ones.
@@ -40,7 +41,7 @@ class Lengths(NamedTuple):
 
 @dataclass
 class MadeUp:
-    """It stands in for both the examples and their encoder. An example is only its index."""
+    """It stands in for both the examples and their encoder. An example's turn is its index."""
 
     lengths: Lengths
     vocabulary: int
@@ -51,10 +52,13 @@ class MadeUp:
         self.max_length = max(self.lengths.prompts) + self.max_new_tokens
         self.answer_lengths: dict[bytes, int] = {}
 
-    def take(self, start: int, count: int) -> list[tuple[int, bool]]:
-        return [(index, False) for index in range(len(self.lengths.prompts))[start : start + count]]
+    def take(self, start: int, count: int) -> list[tuple[Example, bool]]:
+        conversation = Conversation([], where="a made-up prompt", group="")
+        indexes = range(len(self.lengths.prompts))[start : start + count]
+        return [(Example(conversation, index), False) for index in indexes]
 
-    def encode(self, index: int, held_out: bool = False) -> Sample:
+    def encode(self, example: Example, held_out: bool = False) -> Sample:
+        index = example.turn
         ids = np.random.default_rng(index).integers(
             self.vocabulary, size=self.lengths.prompts[index]
         )
