@@ -106,7 +106,7 @@ def test_a_round_learns_the_new_traffic_and_keeps_the_old(cli, log, tmp_path):
     target = tiny.save_target(tmp_path / "target", eos_token_id=None)
     run = tmp_path / "run"
     command = "run", "--target", target, "--data", log, "--out", run, "--answers", "keep"
-    command += "--steps", 60, "--global-batch", 8, "--learning-rate", 0.005, "--block-size", 3
+    command += "--steps", 160, "--global-batch", 8, "--learning-rate", 0.005, "--block-size", 3
     command += "--max-new-tokens", 4, "--group-by", "app"
     old = [tiny.chat(f"a {n}", "abcdefgh" * 3) | {"app": "old"} for n in range(40)]
     new = [tiny.chat(f"b {n}", "zyxwvuts" * 3) | {"app": "new"} for n in range(40)]
@@ -126,7 +126,7 @@ def test_a_round_learns_the_new_traffic_and_keeps_the_old(cli, log, tmp_path):
         "old": 2,
     }
     rates = [json.loads(line)["learning_rate"] for line in (run / "metrics.jsonl").open()]
-    assert [rate / 2 for rate in rates[:60]] == rates[60:]
+    assert [rate / 2 for rate in rates[:160]] == rates[160:]
     assert Card.read(str(run / "draft")).round == 2
     assert tiny.tokenizer().decode(RunFolder(run).held_out_samples()[0].answer).startswith("zyx")
 
