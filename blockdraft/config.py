@@ -22,6 +22,7 @@ INIT_LEARNING_RATE_FACTOR = 0.5  # under --init and in later rounds, against a n
 LARGEST_FLOAT = 1e30  # so that minutes as seconds, or GB as bytes, are finite even in fp32
 
 REQUIRED = "required"  # in the help, in place of a default
+ALLOW_PICKLE = "load a draft's mask_embedding.pt, which is a pickle; only for a draft you trust"
 
 Precision = Literal["auto", "fp32", "bf16", "fp8", "mxfp8", "nvfp4", "fp8-nvfp4"]
 LOW_PRECISIONS = get_args(Precision)[3:]
@@ -29,7 +30,7 @@ Library = Literal["transformer-engine", "torchao"]
 Storage = Literal["fp8", "nvfp4"]
 ExportFormat = Literal["vllm", "sglang", "speculators", "gguf", "fp8", "nvfp4"]
 EngineName = Literal["vllm", "sglang", "llama.cpp"]
-Architecture = Literal["dflash", "dflash2"]
+Architecture = Literal["dflash", "dflash2", "dspark"]
 CheckpointLayout = Literal["auto", "single", "sharded"]
 CodeRequests = Literal["auto", "assistant", "short"]
 Verify = Literal["coupled", "rejection", "tokenwise"]
@@ -170,6 +171,7 @@ class TargetSettings(Settings):
         "the dtype; auto is bf16 on a GPU and fp32 on a CPU. The formats below bf16 apply only "
         "to training a draft, and leave the target as under auto",
     )
+    allow_pickle: bool = setting(False, ALLOW_PICKLE)
 
 
 @dataclass(frozen=True)
@@ -366,7 +368,10 @@ class PrepareSettings(Settings):
 @dataclass(frozen=True)
 class DraftSettings(Settings):
     architecture: Architecture | None = setting(
-        None, "dflash2 adds convolutions and a candidate selector to dflash", unset="dflash2"
+        None,
+        "dflash2 adds convolutions and a candidate selector to dflash; dspark adds a Markov head "
+        "and a confidence head",
+        unset="dflash2",
     )
     block_size: int | None = setting(
         None,
@@ -411,6 +416,20 @@ class DraftSettings(Settings):
         unset="a quarter of the target's on a CPU, and all of it on a GPU",
         least=1,
         most=2**18,
+    )
+    draft_window: int | None = setting(
+        None,
+        "the draft reads only this many of the newest tokens, which bounds its time and its KV "
+        "cache in a long context; 0 reads all",
+        unset="0",
+        least=0,
+        most=2**24,
+    )
+    sample_from_anchor: bool | None = setting(
+        None,
+        "whether a dspark block's first slot guesses too, so that it makes as many guesses as it "
+        "has tokens",
+        unset="true for a new dspark draft",
     )
 
 
@@ -729,6 +748,7 @@ class ExportSettings(Settings):
         "for gguf, the form that is fastest on a CPU: matrices in Q8_0, and an LM head of only "
         "the tokens that the draft was trained on",
     )
+    allow_pickle: bool = setting(False, ALLOW_PICKLE)
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,14 @@ def shaken(module, seed=0):
 
 def draft(target, seed=0, **options):
     torch.manual_seed(seed)
-    return shaken(Draft(config(target, **options)), seed).to(target.dtype).requires_grad_(False)
+    made = shaken(Draft(config(target, **options)), seed)
+    for name, tensor in made.frozen_tensors().items():
+        if name == "d2t":  # rising ids, as speculators needs them
+            kept = torch.randperm(made.config.vocab_size)[: len(tensor)].sort().values
+            tensor.copy_(kept - torch.arange(len(tensor)))
+        else:
+            tensor.normal_(std=0.3)
+    return made.to(target.dtype).requires_grad_(False)
 
 
 def student(target, **options):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import gcd
-from typing import Any
+from typing import Any, Literal
 
 from blockdraft.config import Architecture, DraftSettings, defaults_for
 from blockdraft.errors import InputError
@@ -24,12 +24,22 @@ class SelectorConfig:
 
 
 @dataclass(frozen=True)
+class MarkovConfig:
+    """DSpark's heads."""
+
+    rank: int
+    kind: Literal["vanilla", "gated", "rnn"] = "vanilla"
+    # What the confidence head reads: a slot's state, and perhaps the token before it.
+    confidence: Literal["hidden", "hidden+markov"] | None = "hidden+markov"
+
+
+@dataclass(frozen=True)
 class DraftConfig:
     hidden_size: int
     vocab_size: int
     num_target_layers: int | None  # some formats leave it out
     target_layer_ids: tuple[int, ...]  # the taps
-    block_size: int
+    block_size: int  # the slots that a pass takes in, the anchor's included
     mask_token_id: int
     heads: int
     kv_heads: int
@@ -39,13 +49,19 @@ class DraftConfig:
     rope_parameters: dict[str, Any]
     context_limit: int
     convolution: ConvolutionConfig | None = None
-    head: SelectorConfig | None = None
+    head: SelectorConfig | MarkovConfig | None = None
     is_causal: bool | None = False  # None makes sliding layers causal, and no others
     attention_bias: bool = False
     norm_eps: float = 1e-6
     input_embedding_scale: float = 1.0
     output_multiplier: float = 1.0
     softcap: float | None = None
+    sample_from_anchor: bool = False  # each slot guesses the token after its own position
+    # What a published draft may carry in place of the target's. None of it is trained.
+    own_embedding: bool = False
+    own_mask: bool = False  # a vector for the mask token's row
+    own_lm_head: bool = False
+    draft_vocab_size: int | None = None  # the rows of its own LM head, if it lacks some tokens
 
     @property
     def architecture(self) -> Architecture:
@@ -54,11 +70,22 @@ class DraftConfig:
                 return "dflash"
             case SelectorConfig():
                 return "dflash2"
+            case MarkovConfig():
+                return "dspark"
 
     @property
     def guesses(self) -> int:
         """How many tokens a block guesses. Its first slot holds the anchor."""
-        return self.block_size - 1
+        return self.block_size if self.sample_from_anchor else self.block_size - 1
+
+    @property
+    def lm_head_rows(self) -> int:
+        return self.draft_vocab_size or self.vocab_size
+
+    @property
+    def window(self) -> int | None:
+        """How far back any layer reads, if all have a bound."""
+        return None if None in self.windows else max(each or 0 for each in self.windows)
 
     def with_guesses(self, guesses: int) -> "DraftConfig":
         """The same draft with a longer or shorter block."""
@@ -80,6 +107,8 @@ class DraftConfig:
             draft_heads=self.heads,
             draft_kv_heads=self.kv_heads,
             draft_mlp_size=self.mlp_size,
+            draft_window=self.window or 0,
+            sample_from_anchor=self.sample_from_anchor,
         )
 
 
@@ -114,18 +143,35 @@ def with_architecture(config: DraftConfig, architecture: Architecture, on_gpu: b
             return config
         case "dflash2":
             return with_dflash2(config, on_gpu)
+        case "dspark":
+            return replace(config, head=MarkovConfig(head_rank(config, on_gpu)))
+
+
+def with_window(config: DraftConfig, window: int) -> DraftConfig:
+    """In every layer, or with 0 in none. A block attends to itself as it did, unless its layers
+    differed in that: the formats can then say only that all attend both ways."""
+    windows = (window or None,) * len(config.windows)
+    return replace(config, windows=windows, is_causal=all(config.causal_layers()))
+
+
+def head_rank(config: DraftConfig, on_gpu: bool) -> int:
+    return min(256 if on_gpu else 64, config.hidden_size)
 
 
 def with_dflash2(config: DraftConfig, on_gpu: bool) -> DraftConfig:
     """The published sizes on a GPU. On a CPU, smaller ones learn more in the same time."""
+    if config.draft_vocab_size:
+        raise InputError(
+            "A draft with a reduced vocabulary cannot become dflash2, as no engine would serve "
+            "it. Remove --architecture, or choose dspark."
+        )
     group_size = gcd(16, config.hidden_size)
     if not on_gpu and config.hidden_size % 64 == 0:
         group_size = 64
-    rank = min(256 if on_gpu else 64, config.hidden_size)
     return replace(
         config,
         convolution=ConvolutionConfig(kernel_size=2, group_size=group_size),
-        head=SelectorConfig(rank, top_k=min(16, config.vocab_size)),
+        head=SelectorConfig(head_rank(config, on_gpu), top_k=min(16, config.vocab_size)),
     )
 
 
@@ -148,6 +194,9 @@ def derive_config(
         raise InputError(f"--draft-kv-heads must divide the draft's {heads} heads (--draft-heads).")
     mlp_size = asked.draft_mlp_size or (target.mlp_size if on_gpu else target.mlp_size // 4)
     depth = min(5, max(1, target.layers // 6)) if on_gpu else 1
+    architecture = asked.architecture or "dflash2"
+    if asked.sample_from_anchor and architecture != "dspark":
+        raise InputError("--sample-from-anchor needs --architecture dspark. Add it, or remove it.")
     config = DraftConfig(
         hidden_size=target.hidden_size,
         vocab_size=target.vocab_size,
@@ -159,13 +208,14 @@ def derive_config(
         kv_heads=kv_heads,
         head_dim=target.head_dim,
         mlp_size=mlp_size,
-        windows=(None,) * (asked.draft_layers or depth),
+        windows=(asked.draft_window or None,) * (asked.draft_layers or depth),
         rope_parameters={"rope_theta": target.rope_theta, "rope_type": "default"},
         context_limit=target.context_limit,
         output_multiplier=target.output_multiplier,
         softcap=target.softcap,
+        sample_from_anchor=architecture == "dspark" and asked.sample_from_anchor is not False,
     )
-    return with_architecture(config, asked.architecture or "dflash2", on_gpu)
+    return with_architecture(config, architecture, on_gpu)
 
 
 def other_target(draft: str, target: str, reason: str) -> InputError:

@@ -12,12 +12,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, pad, rms_norm, silu
+from torch.nn.functional import embedding, linear, pad, rms_norm, silu
 from torch.utils.checkpoint import checkpoint
 
 from blockdraft.draft.attention import Angles, Attend, KeysValues, Mask, Rotary, attend, rotate
 from blockdraft.draft.config import ConvolutionConfig, DraftConfig
-from blockdraft.draft.heads import Head, make_head
+from blockdraft.draft.heads import Head, Markov, make_confidence, make_head
 from blockdraft.draft.masks import Packing, dense_mask, sparse_mask, visible_ranges
 from blockdraft.draft.roles import Role
 from blockdraft.target.adapter import shape_logits
@@ -57,7 +57,10 @@ def narrowed(states: Tensor) -> Tensor:
 
 class Draft(nn.Module):
     """Module names are those of the engines' checkpoint. The embedding and the LM head are the
-    target's, and are no part of it."""
+    target's, unless a published draft came with its own."""
+
+    d2t: Tensor | None  # for each row of a reduced LM head: its token's id, less the row's index
+    mask_embedding: Tensor | None
 
     ROLES: ClassVar = {"fc": Role.FEATURE_PROJECTION, "hidden_norm": Role.NORM, "norm": Role.NORM}
 
@@ -77,6 +80,14 @@ class Draft(nn.Module):
         if (head := make_head(config)) is not None:
             self.head_name = head.NAME
             self.add_module(head.NAME, head)
+        self.confidence_head = make_confidence(config)
+
+        rows = config.lm_head_rows
+        self.embed_tokens = FrozenTable(config.vocab_size, hidden) if config.own_embedding else None
+        self.lm_head = FrozenTable(rows, hidden) if config.own_lm_head else None
+        offsets = torch.zeros(rows, dtype=torch.long) if config.draft_vocab_size else None
+        self.register_buffer("d2t", offsets)
+        self.register_buffer("mask_embedding", torch.zeros(hidden) if config.own_mask else None)
 
     @property
     def head(self) -> Head | None:
@@ -108,14 +119,8 @@ class Draft(nn.Module):
         `table` is the target's embedding. `tokens` and `anchors`, each [batch, anchors], are the
         anchors' ids and positions. In decoding, `context` is each layer's attention over its cache.
         """
-        config = self.config
-        block = config.block_size
-
-        ids = pad(tokens[..., None], (0, block - 1), value=config.mask_token_id)
-        blocks = embedding(ids, table)  # [batch, anchors, block, hidden]
-        blocks = blocks.to(state_dtype(self.norm.weight))
-        if config.input_embedding_scale != 1:
-            blocks = blocks * config.input_embedding_scale
+        block = self.config.block_size
+        blocks = self._embedded(table, tokens)
         positions = anchors[..., None] + torch.arange(block, device=anchors.device)
         angles = self.rotary(positions.flatten(1))
 
@@ -131,6 +136,20 @@ class Draft(nn.Module):
             run = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
             blocks = run(blocks, layer_context, angles)
         return self.guess_states(blocks)
+
+    def _embedded(self, table: Tensor, tokens: Tensor) -> Tensor:
+        """Each anchor and its masks. [batch, anchors] -> [batch, anchors, block, hidden]"""
+        config = self.config
+        if self.embed_tokens is not None:
+            table = self.embed_tokens.weight
+        ids = pad(tokens[..., None], (0, config.block_size - 1), value=config.mask_token_id)
+        blocks = embedding(ids, table).to(state_dtype(self.norm.weight))
+        if self.mask_embedding is not None:
+            is_mask = ids[..., None] == config.mask_token_id
+            blocks = torch.where(is_mask, self.mask_embedding.to(blocks.dtype), blocks)
+        if config.input_embedding_scale != 1:
+            blocks = blocks * config.input_embedding_scale
+        return blocks
 
     def guess_states(self, blocks: Tensor) -> Tensor:
         first_guess = self.config.block_size - self.config.guesses
@@ -154,12 +173,36 @@ class Draft(nn.Module):
         """Apply the multiplier and the soft cap that some targets have."""
         return shape_logits(logits, self.config.output_multiplier, self.config.softcap)
 
+    def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor | None:
+        """The log-odds that each guess is accepted, given the token before it, if it can tell."""
+        if self.confidence_head is None or not isinstance(self.head, Markov):
+            return None
+        return self.confidence_head(hidden, self.head.markov_w1(previous))
+
+    def tokens_of(self, rows: Tensor) -> Tensor:
+        """The target's ids for these rows of the draft's LM head."""
+        return rows if self.d2t is None else rows + self.d2t[rows]
+
+    def rows_of(self, tokens: Tensor) -> Tensor:
+        """The row of the draft's LM head for each of these ids, or -1 where it has none."""
+        if self.d2t is None:
+            return tokens
+        rows = torch.arange(len(self.d2t), device=self.d2t.device)
+        by_token = rows.new_full((self.config.vocab_size,), -1)
+        return by_token.scatter_(0, self.tokens_of(rows), rows)[tokens]
+
+    def frozen_tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint of it holds beside the parameters."""
+        buffers = self.named_buffers()
+        return {name: tensor for name, tensor in buffers if not name.startswith("rotary.")}
+
     def part_roles(self) -> dict[str, Role]:
         """The role of each module or lone parameter that has one, by its full name."""
         roles = {}
         for prefix, module in self.named_modules():
             for name, role in getattr(module, "ROLES", {}).items():
-                roles[f"{prefix}.{name}" if prefix else name] = role
+                if getattr(module, name) is not None:
+                    roles[f"{prefix}.{name}" if prefix else name] = role
         return roles
 
     def modules_with(self, *roles: Role) -> dict[str, Any]:
@@ -180,6 +223,19 @@ class Draft(nn.Module):
     def parameters_with(self, *roles: Role) -> dict[str, nn.Parameter]:
         found = self.parameter_roles()
         return {name: weight for name, weight in self.named_parameters() if found[name] in roles}
+
+
+class FrozenTable(nn.Module):
+    """An embedding or an LM head that no optimizer or back end sees."""
+
+    weight: Tensor
+
+    def __init__(self, rows: int, hidden_size: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(rows, hidden_size))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return linear(states.to(self.weight.dtype), self.weight)
 
 
 class Layer(nn.Module):
