@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from blockdraft.data.batches import Batch
-from blockdraft.draft.heads import head_scores
+from blockdraft.draft.config import SelectorConfig
+from blockdraft.draft.heads import Markov
 from blockdraft.draft.network import Draft
 from blockdraft.target.adapter import Target
-from blockdraft.target.trace import top_tokens
+from blockdraft.target.top import greedy, largest
 
 ANCHORS_AT_ONCE = 128  # of a whole answer, as the mask grows with their square
+ROWS_AT_ONCE = 256  # slots, each of which has logits for the whole vocabulary
 
 
 @torch.no_grad()
@@ -26,10 +28,14 @@ def replay(
     Each row's anchors must be consecutive. A guess is right if it equals the first of `top_ids`.
     """
     context = draft.context(batch.features)
+    markov_keys = None
+    if isinstance(draft.head, Markov):
+        rows = torch.arange(draft.config.lm_head_rows, device=batch.anchors.device)
+        markov_keys = draft.head.keys(rows)
     parts = []
     for part in batch.split(anchors_at_once or batch.anchors.shape[1]):
         states = draft(target.embedding, part.anchor_tokens, part.anchors, context)
-        parts.append(accepted_guesses(draft, target, part, states))
+        parts.append(accepted_guesses(draft, target, part, states, markov_keys))
     # The target adds a token of its own, unless the answer has ended.
     lengths = (torch.cat(parts, dim=1) + 1).minimum(batch.remaining)
 
@@ -42,26 +48,41 @@ def replay(
     return lengths.where(visited.to(lengths.device), 0)
 
 
-def accepted_guesses(draft: Draft, target: Target, batch: Batch, states: Tensor) -> Tensor:
+def accepted_guesses(
+    draft: Draft, target: Target, batch: Batch, states: Tensor, markov_keys: Tensor | None
+) -> Tensor:
     """How many guesses of each block the target would accept. [batch, anchors]
 
     Logits are most of the work, so a slot gets them only if all guesses before it are accepted.
     """
-    top_k = draft.config.head.top_k if draft.config.head else 1
     accepted = torch.zeros_like(batch.anchors)
+    queries = states[..., :0] if draft.head is None else draft.head.queries(states, batch.previous)
     for slot in range(draft.config.guesses):
         alive = (accepted == slot) & batch.trained[..., slot]
         computed = alive.clone()
         computed[0, 0] = True  # under FSDP or ZeRO every rank must call the head
-        hidden = states[:, :, slot][computed]
-        candidates, logits = top_tokens(target, hidden.to(target.dtype), top_k)
-        if draft.head is not None:
-            previous = batch.previous[..., slot, None][computed]
-            logits += head_scores(draft.head, hidden, previous, candidates)[:, 0]
-        guesses = candidates.gather(-1, logits.argmax(dim=-1, keepdim=True))[:, 0]
-        is_right = guesses == batch.top_ids[:, :, slot, 0][computed]
+        hidden = states[:, :, slot][computed].to(target.dtype)
+        slot_queries = queries[:, :, slot][computed]
+        parts = zip(hidden.split(ROWS_AT_ONCE), slot_queries.split(ROWS_AT_ONCE), strict=True)
+        rows = torch.cat([best_rows(draft, target, *part, markov_keys) for part in parts])
+        is_right = draft.tokens_of(rows) == batch.top_ids[:, :, slot, 0][computed]
         accepted[computed] += alive[computed] & is_right
     return accepted
+
+
+def best_rows(
+    draft: Draft, target: Target, hidden: Tensor, queries: Tensor, markov_keys: Tensor | None
+) -> Tensor:
+    """Each slot's guess, as a row of the draft's LM head. [slots, hidden], [slots, rank]"""
+    lm_head = target.lm_head if draft.lm_head is None else draft.lm_head
+    logits = draft.scale_logits(lm_head(hidden))
+    if markov_keys is not None:
+        return greedy(logits.float() + queries @ markov_keys.T)
+    if draft.head is None or not isinstance(draft.config.head, SelectorConfig):
+        return greedy(logits)
+    best, candidates = largest(logits, draft.config.head.top_k)
+    scores = best.float() + (queries[:, None] @ draft.head.keys(candidates).mT)[:, 0]
+    return candidates.gather(-1, scores.argmax(dim=-1, keepdim=True))[:, 0]
 
 
 def replay_answer(draft: Draft, target: Target, batch: Batch) -> list[int]:

@@ -15,7 +15,7 @@ from blockdraft.data.features import Features
 from blockdraft.data.shards import Sample
 from blockdraft.inference.lookup import NgramLookup
 from blockdraft.inference.planner import Planner
-from blockdraft.inference.proposer import DraftProposer, Lattice
+from blockdraft.inference.proposer import DraftProposer, Lattice, Proposal
 from blockdraft.inference.sequence import GREEDY, Request, Sequence
 from blockdraft.inference.tree import Tree
 
@@ -40,17 +40,17 @@ def lattices_along(proposer: DraftProposer, sample: Sample, context: Tensor) -> 
 
     @cache
     @torch.no_grad()
-    def stretch(first: int) -> list[np.ndarray]:
+    def stretch(first: int) -> Proposal:
         anchors = torch.arange(first, min(first + ANCHORS_AT_ONCE, last), device=ids.device)
         tokens = ids[anchors]
         (states,) = draft(proposer.target.embedding, tokens[None], anchors[None], read)
-        return [part.cpu().numpy() for part in proposer.score(tokens, states)]
+        return proposer.score(tokens, states).on_host()
 
     @cache
     def lattice_at(anchor: int) -> Lattice:
         row = (anchor - sample.start) % ANCHORS_AT_ONCE
-        candidates, scores, others = (part[row] for part in stretch(anchor - row))
-        return Lattice(candidates, scores, others, np.zeros(candidates.shape), GREEDY)
+        proposal = stretch(anchor - row)
+        return proposal.lattice(row, np.zeros(proposal.candidates.shape[1:]), GREEDY)
 
     return lattice_at
 

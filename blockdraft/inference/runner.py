@@ -288,16 +288,16 @@ class ModelRunner:
         """On a GPU, the one place where the host waits for it."""
         counts = outputs.verdict.counts.tolist()
         tokens = outputs.verdict.tokens.tolist()
-        arrays = []
+        on_host = None
         if outputs.proposal is not None and outputs.noise is not None:
-            arrays = [tensor.cpu().numpy() for tensor in (*outputs.proposal, outputs.noise)]
+            on_host = outputs.proposal.on_host(), outputs.noise.cpu().numpy()
         traces = None if outputs.trace is None else outputs.trace.on_host()
         results = []
         for row, sequence in enumerate(sequences):
             lattice = None
-            if arrays:
-                candidates, scores, others, noise = (array[row] for array in arrays)
-                lattice = Lattice(candidates, scores, others, noise, sequence.rule.draft_sampling)
+            if on_host is not None:
+                proposal, noise = on_host
+                lattice = proposal.lattice(row, noise[row], sequence.rule.draft_sampling)
             trace = None if traces is None else traces.of_row(row)
             results.append(StepResult(tokens[row][: counts[row]], lattice, trace))
         return results
