@@ -30,7 +30,13 @@ from blockdraft.config import (
     given,
 )
 from blockdraft.data.shards import Manifest
-from blockdraft.draft.config import DraftConfig, check_shapes, derive_config, with_architecture
+from blockdraft.draft.config import (
+    DraftConfig,
+    check_shapes,
+    derive_config,
+    with_architecture,
+    with_window,
+)
 from blockdraft.errors import InputError, refuse_changes
 from blockdraft.files import digest
 from blockdraft.run.folder import RunFolder
@@ -158,13 +164,15 @@ def resolve_draft(
 def adapted_config(
     init: InitialDraft, asked: DraftSettings, target: TargetFacts, on_gpu: bool
 ) -> DraftConfig:
-    """The draft's own, but for a new block size, or a head for a draft that has none."""
+    """The draft's own, but for a new block size or window, or a head for a draft that has none."""
     config = init.config
     check_shapes(init.name, config, target.name, target.shape)
     if asked.architecture and config.head is None:
         config = with_architecture(config, asked.architecture, on_gpu)
     block_size = asked.block_size or config.block_size
     config = replace(config, block_size=block_size, num_target_layers=target.shape.layers)
+    if asked.draft_window is not None and asked.draft_window != (config.window or 0):
+        config = with_window(config, asked.draft_window)
     for name, value in given(asked, DraftSettings).items():
         own = getattr(config.settings(), name)
         if value != own:

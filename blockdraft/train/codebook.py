@@ -10,6 +10,7 @@ from torch import Tensor, nn
 # A head's score is a product of three projections, so AdamW needs inputs far below unit scale.
 INPUT_NORM = 3
 WHITENED_TOKENS = 8192
+MULTIPLIED_AT_ONCE = 8192  # rows
 DAMPING = 0.05  # of the mean variance
 
 
@@ -43,32 +44,41 @@ class WhitenedEmbedding:
     def __init__(self, table: Tensor) -> None:
         self.table = table
         self.centre, self.whitening = spread_evenly(table)
-        self.cached: tuple[Tensor, Tensor] | None = None  # ids, and their rows
 
     def __call__(self, ids: Tensor) -> Tensor:
-        if self.cached is not None and ids is self.cached[0]:
-            return self.cached[1]
         return (self.table[ids] - self.centre) @ self.whitening
 
-    def cache(self, ids: Tensor, dtype: torch.dtype) -> None:
-        """Keep the rows for this very tensor of ids, which every step asks for."""
-        self.cached = ids, self(ids).to(dtype)
+    def times(self, matrix: Tensor, ids: Tensor) -> Tensor:
+        """For many ids, under a matrix [hidden, rank] that holds the whitening already."""
+        parts = ids.split(MULTIPLIED_AT_ONCE)
+        return torch.cat([(self.table[part] - self.centre) @ matrix for part in parts])
 
 
 class FactoredCodebook(nn.Module):
-    def __init__(self, embedding: WhitenedEmbedding, rank: int) -> None:
+    def __init__(self, embedding: WhitenedEmbedding, rows: int, rank: int) -> None:
         super().__init__()
         self.embedding = embedding
-        self.base: Tensor | None = None  # [vocabulary, rank], of the draft that is being adapted
+        self.tokens = torch.arange(rows, device=embedding.table.device)  # that each row is for
+        self.base: Tensor | None = None  # [rows, rank], of the draft that is being adapted
+        self.cached: tuple[Tensor, Tensor] | None = None  # some rows, and their inputs
         self.projection = nn.Linear(embedding.table.shape[1], rank, bias=False)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        rows = self.projection(self.embedding(ids))
-        return rows if self.base is None else rows + self.base[ids].to(rows.dtype)
+    def cache(self, rows: Tensor, dtype: torch.dtype) -> None:
+        """Keep the inputs for this very tensor of rows, which every step asks for."""
+        self.cached = rows, self.embedding(self.tokens[rows]).to(dtype)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        embedding = self.embedding
+        if self.cached is not None and rows is self.cached[0]:
+            values = self.projection(self.cached[1])
+        elif rows.shape == self.tokens.shape:  # for all rows, the small matrices go first
+            values = embedding.times(self.projection(embedding.whitening), self.tokens[rows])
+        else:
+            values = self.projection(embedding(self.tokens[rows]))
+        return values if self.base is None else values + self.base[rows].to(values.dtype)
 
     def multiplied_out(self, weight: Tensor) -> Tensor:
-        """Every token's row, under this weight for the projection."""
-        table = self.embedding.table
-        matrix = self.embedding.whitening @ weight.to(table.device).T
-        rows = torch.cat([(part - self.embedding.centre) @ matrix for part in table.split(8192)])
-        return rows if self.base is None else rows + self.base
+        """Every row, under this weight for the projection."""
+        matrix = self.embedding.whitening @ weight.to(self.tokens.device).T
+        values = self.embedding.times(matrix, self.tokens)
+        return values if self.base is None else values + self.base

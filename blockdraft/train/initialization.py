@@ -75,6 +75,9 @@ def refresh_shortlist(student: Student, data: Mixture) -> None:
 
 
 def set_shortlist(student: Student, counts: Tensor) -> None:
+    """The commonest of the tokens that the draft can guess."""
+    tokens = torch.arange(len(counts), device=student.target.device)
+    counts = counts.where(student.draft.rows_of(tokens).cpu() >= 0, -1)
     commonest = counts.argsort(descending=True, stable=True)[: len(student.shortlist)]
     student.shortlist.copy_(commonest.sort().values)
 
@@ -88,6 +91,7 @@ def inherit(student: Student, init: Draft) -> Tensor:
     for name, weight in draft.named_parameters():
         if name in weights:  # a head or convolutions that it lacks start by doing nothing
             weight.copy_(weights[name])
+    student.take_frozen(init.frozen_tensors())
     for name in init.modules_with(*CODEBOOKS):
         student.codebooks[name].base = weights[f"{name}.weight"].to(device)
         student.codebooks[name].projection.weight.zero_()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
+from torch.nn.functional import binary_cross_entropy_with_logits, rms_norm
 
 from blockdraft.data.batches import Anchored
 
@@ -41,6 +41,15 @@ def squared_errors(predicted: Tensor, features: Tensor) -> Tensor:
     """Each row's mean, against the normed features. [rows, hidden] twice"""
     errors = predicted.float() - rms_norm(features.float(), features.shape[-1:], eps=1e-6)
     return errors.square().mean(dim=-1)
+
+
+def confidence_errors(
+    log_odds: Tensor, guesses: Tensor, labels: Tensor, probabilities: Tensor
+) -> Tensor:
+    """Each slot's cross-entropy against the teacher's probability of the draft's guess, which is
+    how often that guess would be accepted. [slots] twice, then [slots, top] twice"""
+    accepted = (probabilities * (labels == guesses[:, None])).sum(dim=-1)
+    return binary_cross_entropy_with_logits(log_odds, accepted, reduction="none")
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, mass: Tensor) -> Tensor:
@@ -96,6 +105,14 @@ def mean_cross_entropy(
     scored = torch.addmm(logits, queries, keys.T)
     losses = [cross_entropy(each, labels, mass) for each in (logits, scored)]
     return torch.stack(losses).mean(), scored.argmax(dim=-1)
+
+
+def scored_cross_entropy(
+    logits: Tensor, queries: Tensor, keys: Tensor, labels: Tensor, mass: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For a head that scores every token, so that the plain logits need not pick candidates."""
+    scored = torch.addmm(logits, queries, keys.T)
+    return cross_entropy(scored, labels, mass), scored.argmax(dim=-1)
 
 
 def distillation_loss(

@@ -56,7 +56,8 @@ def set_recency_heads(
     query_reader = ridge(blocks, blocks.new_ones(len(blocks)))
 
     frequencies = turning_frequencies(draft, length)
-    query, key = fixed_vectors(tuple(frequencies.tolist()), config.head_dim, length)
+    nearest = 1 + config.block_size - config.guesses  # from the newest feature to the first guess
+    query, key = fixed_vectors(tuple(frequencies.tolist()), config.head_dim, nearest, length)
     is_used = (torch.arange(config.head_dim // 2) < len(frequencies)).repeat(2).to(table.device)
     scale = FIXED_PART * (context @ attention.k_proj.weight.T).std() * config.head_dim**0.5
     for projection, count, vector, reader in (
@@ -102,15 +103,16 @@ def turning_frequencies(draft: Draft, length: int) -> Tensor:
 
 
 @cache  # drafts of one shape share the fit
-def fixed_vectors(turning: tuple[float, ...], dim: int, length: int) -> tuple[Tensor, Tensor]:
+def fixed_vectors(
+    turning: tuple[float, ...], dim: int, nearest: int, length: int
+) -> tuple[Tensor, Tensor]:
     """A query and a key of unit length, [dim] each, for which the nearest key scores highest.
 
     Their score at a distance d is the sum of a cos(f d) + b sin(f d) over the frequencies f. The
     coefficients are fitted to the attention that each guess pays to the newest feature.
     """
     frequencies = torch.tensor(turning, dtype=torch.float32)
-    # The first guess is two positions past the newest feature.
-    distances = torch.arange(2, length + FITTED_GUESSES + 2)
+    distances = nearest + torch.arange(length + FITTED_GUESSES)
     angles = distances[:, None] * frequencies
     waves = torch.cat([angles.cos(), angles.sin()], dim=1)
     rivals = torch.full((2,), 2 * HIGHEST_SCORE / dim**0.5)  # the block's own keys, at their best

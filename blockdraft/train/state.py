@@ -70,6 +70,8 @@ class Setup:
             "draft_heads": self.config.heads,
             "draft_kv_heads": self.config.kv_heads,
             "draft_mlp_size": self.config.mlp_size,
+            "draft_window": self.config.window or 0,
+            "sample_from_anchor": self.config.sample_from_anchor,
             "global_batch": self.recipe.global_batch,
             "anchors": self.recipe.anchors,
             "learning_rate": self.recipe.learning_rate,

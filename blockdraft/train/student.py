@@ -8,10 +8,12 @@ more than a token does, so the draft learns more from each answer.
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from blockdraft.data.batches import Batch
 from blockdraft.draft.attention import Rotary
 from blockdraft.draft.config import DraftConfig
+from blockdraft.draft.heads import Markov
 from blockdraft.draft.network import Context, Draft
 from blockdraft.draft.roles import CODEBOOKS, Role
 from blockdraft.eval.replay import replay
@@ -20,8 +22,10 @@ from blockdraft.quant.storage import as_stored
 from blockdraft.target.adapter import Target
 from blockdraft.train.codebook import FactoredCodebook, WhitenedEmbedding
 from blockdraft.train.loss import (
+    confidence_errors,
     distillation_loss,
     mean_cross_entropy,
+    scored_cross_entropy,
     slot_weights,
     soft_labels,
     squared_errors,
@@ -29,6 +33,7 @@ from blockdraft.train.loss import (
 
 FIRST_LOGIT_SCALE = 0.3  # a tied LM head answers the mask with very large logits
 REGRESSION = "regression.weight"
+FROZEN = "frozen."  # in a checkpoint, before the name of a tensor that is not trained
 
 
 class Student(nn.Module):
@@ -47,14 +52,16 @@ class Student(nn.Module):
         self.target = target
         self.in_bf16 = in_bf16  # its matmuls; weights stay in fp32
         self.feature_scale = torch.ones(self.draft.fc.in_features, device=target.device)
-        self.shortlist = torch.arange(min(loss_vocabulary, config.vocab_size), device=target.device)
+        listed = min(loss_vocabulary, config.lm_head_rows)
+        self.shortlist = torch.arange(listed, device=target.device)  # in the target's ids
+        self.shortlist_rows = self.shortlist  # of the draft's LM head, from the first loss on
 
         tables = self.draft.modules_with(*CODEBOOKS)
         self.embedding = WhitenedEmbedding(target.embedding) if tables else None
         self.codebooks: dict[str, FactoredCodebook] = {}
         for name, table in tables.items():
             assert self.embedding is not None
-            self.codebooks[name] = FactoredCodebook(self.embedding, table.embedding_dim)
+            self.codebooks[name] = FactoredCodebook(self.embedding, *table.weight.shape)
             self.draft.set_submodule(name, self.codebooks[name])
 
         self.slot_weights = slot_weights(config.guesses, slot_decay)  # on the host
@@ -71,6 +78,8 @@ class Student(nn.Module):
             Role.OUTPUT_PROJECTION, Role.KEY_CODEBOOK
         ).values():
             nn.init.zeros_(weight)
+        if self.draft.confidence_head is not None:
+            nn.init.zeros_(self.draft.confidence_head.proj.weight)
         nn.init.constant_(self.draft.norm.weight, FIRST_LOGIT_SCALE)
 
         # Only when it adapts a draft:
@@ -96,7 +105,7 @@ class Student(nn.Module):
         """Also each slot's guess. Untrained slots get no weight, since to drop them would make
         shapes depend on the data, and the host wait for the device."""
         draft = self.draft
-        lm_head_weight = self._shortlist_rows()
+        lm_head_weight = self._listed_lm_head()
         context = self.context(batch.features, batch.positions)
         table = self.target.embedding
         states = draft(table, batch.anchor_tokens, batch.anchors, context, batch.packing)
@@ -110,14 +119,17 @@ class Student(nn.Module):
             queries = hidden[:, :0]
             keys = lm_head_weight[:, :0]
         else:
-            queries = draft.head.queries(hidden, batch.previous.flatten())
-            keys = draft.head.keys(self.shortlist)
+            queries = draft.head.queries(states, batch.previous).flatten(0, 2)
+            keys = draft.head.keys(self.shortlist_rows)
 
         loss, guesses = distillation_loss(self.chunk_loss, hidden, queries, keys, labels, mass)
+        # Of the other losses only the gradient is added, so that the logged one stays the same.
+        if (log_odds := draft.confidence(hidden, batch.previous.flatten())) is not None:
+            error = (confidence_errors(log_odds, guesses, labels, probabilities) * weights).sum()
+            loss = loss + (error - error.detach())
         if self.regression is not None:
             future = batch.future.flatten(0, 2) * self.feature_scale[-self.future_channels :]
             error = (squared_errors(self.regression(hidden), future) * weights).sum()
-            # Only its gradient is added, so that the logged loss stays a cross-entropy.
             loss = loss + self.feature_loss * (error - error.detach())
         return loss, self.shortlist[guesses]
 
@@ -131,19 +143,37 @@ class Student(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         assert self.lm_head_weight is not None
         logits = self.draft.scale_logits(hidden @ self.lm_head_weight.T)
+        if isinstance(self.draft.head, Markov):
+            return scored_cross_entropy(logits, queries, keys, labels, mass)
         return mean_cross_entropy(logits, queries, keys, labels, mass)
 
     def parameter_roles(self) -> dict[str, Role]:
         roles = {f"draft.{name}": role for name, role in self.draft.parameter_roles().items()}
         return roles | {REGRESSION: Role.HEAD_PROJECTION}
 
-    def _shortlist_rows(self) -> Tensor:
-        """Of the target's LM head. They never change, so they are gathered once."""
+    def take_frozen(self, tensors: dict[str, Tensor]) -> None:
+        """Take a published draft's own embedding, LM head and vocabulary, in their own dtypes."""
+        draft = self.draft
+        own = {name: tensors[name].to(self.target.device) for name in draft.frozen_tensors()}
+        for name, tensor in own.items():
+            module, _, buffer = name.rpartition(".")
+            draft.get_submodule(module).register_buffer(buffer, tensor)
+        for name in draft.modules_with(Role.KEY_CODEBOOK):
+            codebook = self.codebooks[name]
+            codebook.tokens = draft.tokens_of(
+                torch.arange(len(codebook.tokens)).to(codebook.tokens)
+            )
+
+    def _listed_lm_head(self) -> Tensor:
+        """The shortlist's rows. They never change, so they are gathered once."""
         if self.lm_head_weight is None:
             dtype = torch.bfloat16 if self.in_bf16 else torch.float32
-            self.lm_head_weight = self.target.lm_head_weight[self.shortlist].to(dtype)
-            if self.embedding is not None:
-                self.embedding.cache(self.shortlist, dtype)
+            own = self.draft.lm_head
+            weight = self.target.lm_head_weight if own is None else own.weight
+            self.shortlist_rows = self.draft.rows_of(self.shortlist)
+            self.lm_head_weight = weight[self.shortlist_rows].to(dtype)
+            for name in self.draft.modules_with(Role.KEY_CODEBOOK):
+                self.codebooks[name].cache(self.shortlist_rows, dtype)
         return self.lm_head_weight
 
     @torch.no_grad()
@@ -154,6 +184,7 @@ class Student(nn.Module):
         """
         tensors = {name.removeprefix("draft."): weight for name, weight in weights.items()}
         tensors.pop(REGRESSION, None)
+        tensors |= self.draft.frozen_tensors()
         tensors["fc.weight"] = tensors["fc.weight"] * self.feature_scale.to(tensors["fc.weight"])
         for name, codebook in self.codebooks.items():
             projection = tensors.pop(f"{name}.projection.weight")
@@ -181,7 +212,9 @@ class Student(nn.Module):
             tensors["centre"] = self.embedding.centre
             tensors["whitening"] = self.embedding.whitening
         if bases := [each.base for each in self.codebooks.values() if each.base is not None]:
-            tensors["codebooks"] = torch.stack(bases)
+            # A reduced vocabulary gives them two lengths.
+            tensors["codebooks"] = pad_sequence(bases, batch_first=True)
+        tensors |= {FROZEN + name: each for name, each in self.draft.frozen_tensors().items()}
         if self.covered is not None:
             tensors["covered"] = self.covered
         if self.initial_rms:  # the format lists them in the order of the parameters
@@ -192,7 +225,8 @@ class Student(nn.Module):
         """Take the parameters and `aids` of a checkpoint."""
         device = self.target.device
         names = [name for name, _ in self.named_parameters()]
-        self.load_state_dict({name: tensors[name] for name in names})
+        self.load_state_dict({name: tensors[name] for name in names}, strict=False)
+        self.take_frozen({name.removeprefix(FROZEN): each for name, each in tensors.items()})
         self.feature_scale.copy_(tensors["feature_scale"])
         self.shortlist.copy_(tensors["shortlist"])
         if self.embedding is not None:
@@ -200,7 +234,7 @@ class Student(nn.Module):
             self.embedding.whitening.copy_(tensors["whitening"])
         if "codebooks" in tensors:
             for codebook, base in zip(self.codebooks.values(), tensors["codebooks"], strict=True):
-                codebook.base = base.to(device)
+                codebook.base = base[: len(codebook.tokens)].to(device)
         if "covered" in tensors:
             self.covered = tensors["covered"].to(device)
         if "sizes" in tensors:
