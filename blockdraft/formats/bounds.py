@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blockdraft.draft.config import DraftConfig
+from blockdraft.draft.config import DraftConfig, MarkovConfig, SelectorConfig
 
 LARGEST_SIZE = 2**31 - 1
 LARGEST_BLOCK = 1024
@@ -53,6 +53,11 @@ def check_values(config: DraftConfig) -> None:
     if convolution := config.convolution:
         require("conv_kernel_size", is_count(convolution.kernel_size))
         require("conv_group_size", divides(convolution.group_size, config.hidden_size))
-    if head := config.head:
+    rows = config.draft_vocab_size
+    require("draft_vocab_size", rows is None or is_count(rows, 1, config.vocab_size))
+    head = config.head
+    if isinstance(head, MarkovConfig):
+        require("markov_rank", is_count(head.rank))
+    if isinstance(head, SelectorConfig):
         require("selector_rank", is_count(head.rank))
         require("selector_top_k", is_count(head.top_k, 1, config.vocab_size))

@@ -13,7 +13,7 @@ from blockdraft.formats.engines import ENGINES, TARGET_GGUF, Pairing, ServingEng
 from blockdraft.formats.verdict import WARNINGS
 
 PAGE = "README.md"
-TITLES = {"dflash": "DFlash", "dflash2": "DFlash2"}  # by architecture
+TITLES = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}  # by architecture
 MARKUP = re.compile(r"[<>\[\]`&*:]")
 SIGNATURE = "<!-- Written by blockdraft from card.json. Remove this line to keep your edits. -->"
 

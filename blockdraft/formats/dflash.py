@@ -1,4 +1,7 @@
-"""The DFlash and DFlash2 checkpoint, as the `dflash` package and the engines read it."""
+"""The flat checkpoint of DFlash, DFlash2 and DSpark, as the engines read it.
+
+Its `block_size` counts a pass's input slots, the anchor's included, under both slot conventions.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,30 +12,29 @@ import torch
 from safetensors.torch import save_file
 from transformers import Qwen3Config
 
-from blockdraft.draft.config import ConvolutionConfig, DraftConfig, SelectorConfig
+from blockdraft.draft.config import ConvolutionConfig, DraftConfig, MarkovConfig, SelectorConfig
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.files import atomic, has_keys, read_json, write_json
+from blockdraft.formats import dspark, mask_file
+from blockdraft.formats.tables import table_keys
+from blockdraft.formats.variants import read_rope
 from blockdraft.target.chat import Chat
 from blockdraft.target.identity import Identity
 from blockdraft.target.weights import WEIGHTS
 
 VERSION = 1
 SHORTLIST = "shortlist.json"  # ours alone, and optional
-CLASS_NAMES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}  # by architecture
+CLASS_NAMES = {  # by architecture
+    "dflash": "DFlashDraftModel",
+    "dflash2": "DFlash2DraftModel",
+    "dspark": dspark.CLASS_NAME,
+}
+SECTIONS = ("dflash_config", "dspark_config")  # whose keys go before those at the top
 DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 # Ours alone: a part of the embedding's scale that the engine applies without being told.
 IMPLIED_SCALE = "implied_embedding_scale"
-# Keys by which some checkpoints change the network, with the values that leave it as ours is.
-VARIANTS = {
-    "hidden_act": "silu",
-    "is_neox_style": True,
-    "rope_is_neox_style": True,
-    "partial_rotary_factor": 1,
-    "attention_value_scale": 1,
-    "use_gemma_norm": False,
-    "use_swa": False,
-}
+OWN_MASK = "has_mask_embedding"  # ours alone, as engines look for the file
 
 
 def read_key(stored: dict[str, Any], key: str, *types: type) -> Any:
@@ -89,13 +91,16 @@ class Origin:
 
 def architecture_keys(config: DraftConfig) -> dict[str, Any]:
     """What an architecture adds to DFlash's config."""
-    keys = {}
+    keys: dict[str, Any] = {}
     if config.convolution:
         keys["conv_kernel_size"] = config.convolution.kernel_size
         keys["conv_group_size"] = config.convolution.group_size
     if isinstance(config.head, SelectorConfig):
         keys["selector_rank"] = config.head.rank
         keys["selector_top_k"] = config.head.top_k
+    if isinstance(config.head, MarkovConfig):
+        keys |= dspark.head_to_json(config.head)
+        keys["sample_from_anchor"] = config.sample_from_anchor
     return keys
 
 
@@ -103,7 +108,12 @@ def config_to_json(config: DraftConfig) -> dict[str, Any]:
     """Every key is written out, since the readers' defaults differ."""
     window = next((window for window in config.windows if window), None)
     rope = config.rope_parameters
-    return {
+    block = {
+        "block_size": config.block_size,
+        "mask_token_id": config.mask_token_id,
+        "target_layer_ids": list(config.target_layer_ids),
+    }
+    stored = {
         "architectures": [CLASS_NAMES[config.architecture]],
         "model_type": "qwen3",
         "hidden_size": config.hidden_size,
@@ -128,46 +138,63 @@ def config_to_json(config: DraftConfig) -> dict[str, Any]:
         "rope_theta": rope["rope_theta"],
         "rope_scaling": None if rope["rope_type"] == "default" else rope,
         "dflash_config": {
-            "block_size": config.block_size,
-            "mask_token_id": config.mask_token_id,
-            "target_layer_ids": list(config.target_layer_ids),
+            **block,
             "input_embedding_scale": config.input_embedding_scale,
             "output_multiplier": config.output_multiplier,
             "final_logit_softcapping": config.softcap,
-            **architecture_keys(config),
         },
+        **table_keys(config),
     }
+    if config.own_mask:
+        stored[OWN_MASK] = True
+    if config.architecture == "dspark":  # whose keys engines look for at the top
+        return stored | block | architecture_keys(config)
+    stored["dflash_config"] |= architecture_keys(config)
+    return stored
 
 
-def read_rope(stored: dict[str, Any], where: object) -> dict[str, Any]:
-    rope = {
-        "rope_theta": stored.get("rope_theta"),
-        **(stored.get("rope_scaling") or {}),
-        **(stored.get("rope_parameters") or {}),
-    }
-    rope.setdefault("rope_type", rope.pop("type", "default"))
-    if rope["rope_theta"] is None:
-        raise InputError(
-            f"{where} has no rope_theta. Add the base that the draft was trained with."
-        )
-    if rope["rope_type"] not in ("default", "linear", "yarn", "llama3"):
-        raise InputError(f"{where} has rope_type {rope['rope_type']}. Use a draft with fixed RoPE.")
-    return rope
+def architecture_of(stored: dict[str, Any], where: object) -> str:
+    name = (stored.get("architectures") or [None])[0]
+    # DeepSeek-V4's draft, which is another network, has one of DSpark's names too.
+    if name in dspark.OTHER_CLASS_NAMES and stored.get("model_type", "qwen3") == "qwen3":
+        return "dspark"
+    for architecture, class_name in CLASS_NAMES.items():
+        if name == class_name:
+            return architecture
+    raise InputError(
+        f"{where} describes {name}. Name a DFlash or DSpark checkpoint with Qwen3's layers."
+    )
+
+
+def merged_keys(stored: dict[str, Any], where: object) -> dict[str, Any]:
+    """Each key under one name. Engines prefer different spellings, so those must agree."""
+    keys = dict(stored)
+    for section in SECTIONS:
+        keys |= stored.get(section) or {}
+    others = [(alias, key, keys.get(alias)) for alias, key in dspark.ALIASES.items()]
+    for alias in ("aux_hidden_state_layer_ids", "eagle_aux_hidden_state_layer_ids"):
+        if keys.get(alias):
+            others.append((alias, "target_layer_ids", [layer - 1 for layer in keys[alias]]))
+    if (bonus := keys.get("dspark_bonus_anchor")) is not None:
+        others.append(("dspark_bonus_anchor", "sample_from_anchor", not bonus))
+    at_top = stored.get("sample_from_anchor")
+    others.append(("the one at the top", "sample_from_anchor", at_top))
+    for alias, key, value in others:
+        if keys.get(key) is None and value is not None:
+            keys[key] = value
+        elif value not in (None, keys.get(key)):
+            raise InputError(f"In {where}, {key} contradicts {alias}. Remove the wrong one.")
+    return keys
 
 
 def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
-    keys = {**stored, **(stored.get("dflash_config") or {})}
-    architecture = (stored.get("architectures") or [None])[0]
-    if architecture not in CLASS_NAMES.values():
-        raise InputError(f"{where} describes {architecture}. Name a DFlash checkpoint.")
-    if keys.get("sample_from_anchor"):
+    architecture = architecture_of(stored, where)
+    keys = merged_keys(stored, where)
+    if keys.get("sample_from_anchor") and architecture != "dspark":
         raise InputError(
             f"{where} sets sample_from_anchor, so its anchor slot predicts. "
-            "Use a draft whose guesses start one slot after the anchor."
+            "Use a DSpark draft, or one whose guesses start one slot after the anchor."
         )
-    for key, usual in VARIANTS.items():
-        if keys.get(key) not in (None, usual):
-            raise InputError(f"{where} has {key} {keys[key]}. Use a draft with {usual}.")
 
     def required(key: str) -> Any:
         if keys.get(key) is None:
@@ -182,10 +209,18 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
     if is_causal is None:
         is_causal = keys.get("causal")
     convolution = None
-    head = None
-    if architecture == CLASS_NAMES["dflash2"]:
+    head: SelectorConfig | MarkovConfig | None = None
+    sample_from_anchor = False
+    if architecture == "dflash2":
         convolution = ConvolutionConfig(required("conv_kernel_size"), required("conv_group_size"))
         head = SelectorConfig(required("selector_rank"), required("selector_top_k"))
+    if architecture == "dspark":
+        head = dspark.head_from_json(keys, where)
+        required("block_size")  # the engines' defaults differ
+        if "aux_hidden_state_layer_ids" in keys:  # so they do here, and nowhere else
+            required("sample_from_anchor")
+        sample_from_anchor = keys.get("sample_from_anchor") in (None, True)
+    rows = keys.get("draft_vocab_size")
     return DraftConfig(
         hidden_size=qwen.hidden_size,
         vocab_size=qwen.vocab_size,
@@ -211,6 +246,11 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
         input_embedding_scale=keys.get("input_embedding_scale", 1.0) * keys.get(IMPLIED_SCALE, 1.0),
         output_multiplier=keys.get("output_multiplier", 1.0),
         softcap=keys.get("final_logit_softcapping"),
+        sample_from_anchor=sample_from_anchor,
+        own_embedding=bool(keys.get("has_embed_tokens")),
+        own_mask=bool(keys.get(OWN_MASK)),
+        own_lm_head=bool(keys.get("has_lm_head")),
+        draft_vocab_size=None if rows == qwen.vocab_size else rows,
     )
 
 
@@ -219,6 +259,7 @@ def stored_tensors(draft: Draft) -> dict[str, torch.Tensor]:
     return {
         name.replace("_codebook.weight", "_codebook"): tensor.contiguous().cpu()
         for name, tensor in draft.state_dict().items()
+        if name != mask_file.TENSOR  # which has a file of its own
     }
 
 
@@ -253,7 +294,7 @@ def write(
     with atomic(folder / WEIGHTS) as scratch:
         save_file(tensors, scratch, metadata={"format": "pt"})
     write_shortlist(folder, draft.shortlist)
-    write_json(folder / "config.json", config)
+    write_json(folder / "config.json", config | mask_file.write(folder, draft))
 
 
 def save_draft(draft: Draft, origin: Origin, folder: Path) -> None:

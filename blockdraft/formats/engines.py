@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from blockdraft.config import ExportFormat, Sampling
-from blockdraft.draft.config import DraftConfig
+from blockdraft.draft.config import DraftConfig, SelectorConfig
 from blockdraft.formats.gguf_file import ROPE_KEYS
 
 # vLLM's own classes for these give no features, so transformers' classes run them. Those hand the
@@ -76,7 +76,7 @@ def no_objections(config: DraftConfig) -> Iterator[str]:
 
 
 def llama_cpp_objections(config: DraftConfig) -> Iterator[str]:
-    count = config.head.top_k if config.head else 0
+    count = config.head.top_k if isinstance(config.head, SelectorConfig) else 0
     if config.hidden_size < count * (count + 1):
         yield f"a selector_top_k of {count} needs a hidden_size of {count * (count + 1)}"
     if config.attention_bias:
