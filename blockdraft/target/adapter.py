@@ -22,6 +22,7 @@ from blockdraft.target.identity import Identity
 from blockdraft.target.packed import packed
 from blockdraft.target.packing import TILE, Piece, in_chunks, pack
 from blockdraft.target.shape import TargetShape, unsupported
+from blockdraft.target.text_model import decoder_of
 
 CPU_CACHE_BYTES = 3 * 2**30
 PREFILL_CHUNK = {"cpu": 512, "cuda": 4096}
@@ -47,8 +48,8 @@ def as_token_ids(stated: int | list[int] | None) -> frozenset[int]:
     return frozenset([stated] if isinstance(stated, int) else stated or [])
 
 
-def layers_of(model: Any, count: int, name: str) -> nn.ModuleList:
-    for module in model.get_decoder().modules():
+def layers_of(decoder: nn.Module, count: int, name: str) -> nn.ModuleList:
+    for module in decoder.modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return module
     raise unsupported(name, "its layers are not in one list")
@@ -86,14 +87,15 @@ class Target:
         self.identity = Identity.of(name, model)
         # A model alone knows only these. `load_target` adds those of its folder's other files.
         self.stop_ids = as_token_ids(model.generation_config.eos_token_id)
-        layers = layers_of(model, self.shape.layers, name)
+        decoder = decoder_of(model)
+        layers = layers_of(decoder, self.shape.layers, name)
         self.device = device or model.device
         self.sharded = sharded
         self.gathered_bytes = 0  # that a pass takes for weights, and frees again
         if sharded:
             sizes = (sum(weight.nbytes for weight in layer.parameters()) for layer in layers)
             self.gathered_bytes = GATHERED_COPIES * max(sizes)
-            shard(model.get_decoder(), layers, self.device)
+            shard(decoder, layers, self.device)
         model.to(self.device)
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()  # raw, unscaled
         self.lm_head_weight: Tensor = model.get_output_embeddings().weight.detach()
@@ -102,10 +104,11 @@ class Target:
 
         # transformers' own logits for a few arbitrary tokens, to test our attention and cache by.
         probe = torch.arange(3, 11, device=self.device)[None] * 37 % self.shape.vocab_size
-        model.set_attn_implementation("eager")
+        decoder.set_attn_implementation("eager")
         # A target on the meta device has sizes alone, and nothing to test.
         expected = None if probe.is_meta else model(probe, use_cache=False).logits
-        model.set_attn_implementation(attention.NAME)
+        decoder.set_attn_implementation(attention.NAME)
+        attention.take_over_temperatures(layers)
         if self.shape.is_recurrent:
             recurrent.take_over(layers)
         self.lm_head_bias: Tensor | None = getattr(model.get_output_embeddings(), "bias", None)
@@ -117,11 +120,10 @@ class Target:
             flat = is_allowed and flash.has_kernel(self.device, self.dtype)
         self.decoder: CompiledDecoder | FusedDecoder | GenericDecoder
         if self.is_fused:
-            fused = FusedDecoder(model.get_decoder())
+            fused = FusedDecoder(decoder)
             self.decoder = fused if flat else compiled(fused, self.shape.windows)
         else:
-            backbone = model.get_decoder() if sharded else packed(model.get_decoder())
-            self.decoder = GenericDecoder(backbone, layers)
+            self.decoder = GenericDecoder(decoder if sharded else packed(decoder), layers)
         try:
             self.probed = self._check_rollback(probe, expected)
         except (TypeError, AttributeError, RuntimeError) as error:
@@ -136,7 +138,7 @@ class Target:
         """[batch, width] -> final states [.., hidden] and features [.., taps * hidden]"""
         if self.sharded:
             ranks.anyone(True, self.device)  # tells the ranks in `_dummy_forwards` of this pass
-        return self._run(ids, attention.Pass(span, cache, self.shape.windows), taps)
+        return self._run(ids, self._new_pass(span, cache), taps)
 
     def prefill(
         self,
@@ -192,7 +194,11 @@ class Target:
         """Run one token for each pass that another rank still makes, to join its all-gathers."""
         while self.sharded and ranks.anyone(False, self.device):
             span = Span.at(0, [0], 1, self.device)
-            self._run(span.positions, attention.Pass(span, None, self.shape.windows), ())
+            self._run(span.positions, self._new_pass(span, None), ())
+
+    def _new_pass(self, span: Span, cache: KVCache | None) -> attention.Pass:
+        shape = self.shape
+        return attention.Pass(span, cache, shape.windows, shape.chunks, shape.kv_sources)
 
     def _run(
         self, ids: Tensor, shared: attention.Pass, taps: tuple[int, ...]
@@ -253,7 +259,8 @@ class Target:
         hidden, _ = self(probe[:, half:], rest, cache)
         logits = self.logits(hidden).float()
         cache.keep(rest)
-        caches_every_layer = len(cache.layers) + len(cache.states) == self.shape.layers
+        cached_layers = len(cache.layers) + len(cache.states) + len(self.shape.kv_sources)
+        caches_every_layer = cached_layers == self.shape.layers
         if not (caches_every_layer and self._agree(logits, expected[:, half:])):
             raise unsupported(self.identity.name, "its logits change after a rollback")
         return cache
@@ -261,7 +268,7 @@ class Target:
     def _suits_flash(self, probe: Tensor) -> bool:
         """A config does not always say whether attention has a soft cap or sinks. A pass does."""
         span = Span.at(0, [0], probe.shape[1], self.device)
-        shared = attention.Pass(span, None, self.shape.windows)
+        shared = self._new_pass(span, None)
         self._run(probe, shared, ())
         return not (shared.needs_mask or self.shape.is_recurrent)
 

@@ -34,7 +34,9 @@ class Pass:
     span: Span
     cache: KVCache | None
     windows: list[int | None]  # each layer's sliding window
-    masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
+    chunks: dict[int, int] = field(default_factory=dict)  # as in `TargetShape`
+    kv_sources: dict[int, int] = field(default_factory=dict)
+    masks: dict[tuple[int | None, int | None, int], Tensor] = field(default_factory=dict)
     contexts: dict[int | None, Segments] = field(default_factory=dict)
     views: dict[int | None, BlockView] = field(default_factory=dict)
     needs_mask: bool = False  # whether a layer did what flash attention cannot
@@ -60,15 +62,17 @@ class Pass:
             )
         return self.views[window]
 
-    def mask(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
+    def mask(
+        self, window: int | None, groups: int, dtype: torch.dtype, chunk: int | None = None
+    ) -> Tensor:
         """The additive attention mask, built once a pass. [batch, 1, groups * width, end]"""
-        if (window, groups) not in self.masks:
-            blocked = self._blocked(window)
+        if (window, chunk, groups) not in self.masks:
+            blocked = self._blocked(window, chunk)
             mask = torch.zeros_like(blocked, dtype=dtype).masked_fill_(blocked, -torch.inf)
-            self.masks[window, groups] = mask.repeat(1, 1, groups, 1)
-        return self.masks[window, groups]
+            self.masks[window, chunk, groups] = mask.repeat(1, 1, groups, 1)
+        return self.masks[window, chunk, groups]
 
-    def _blocked(self, window: int | None) -> Tensor:
+    def _blocked(self, window: int | None, chunk: int | None) -> Tensor:
         """The cache's slots that each token may not attend to. [batch, 1, width, end]"""
         span = self.span
         slots = torch.arange(span.end, device=span.positions.device).expand(len(span.positions), -1)
@@ -81,7 +85,36 @@ class Pass:
             key_positions = slots.scatter(-1, span.slots, span.positions)
         if window is not None:
             blocked |= key_positions[:, None, None] <= span.positions[:, None, :, None] - window
+        if chunk is not None:
+            blocked |= (
+                key_positions[:, None, None] < span.positions[:, None, :, None] // chunk * chunk
+            )
         return blocked
+
+    def cached(self, cache: KVCache, layer: int) -> tuple[Tensor, Tensor]:
+        """The keys and values that a layer attends to, which may be another's."""
+        return cache.read(self.kv_sources.get(layer, layer), self.span)
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Llama 4 sharpens the attention of its layers without RoPE, in steps as positions rise."""
+
+    step: int
+    strength: float
+
+    def applied(self, queries: Tensor, positions: Tensor) -> Tensor:
+        """[batch, heads, width, dim], [batch, width]"""
+        scales = 1 + self.strength * torch.log1p(((positions + 1) // self.step).float())
+        return (queries * scales[:, None, :, None]).to(queries.dtype)
+
+
+def take_over_temperatures(layers: Any) -> None:
+    """Leave them to `attend`. The model's own code takes positions from transformers' cache."""
+    for module in layers.modules():
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            module.attn_temperature_tuning = False
+            module.blockdraft_temperature = Temperature(module.floor_scale, module.attn_scale)
 
 
 def attend(
@@ -102,21 +135,24 @@ def attend(
     span = blockdraft_pass.span
     cache = blockdraft_pass.cache
     window = blockdraft_pass.windows[layer]
+    chunk = blockdraft_pass.chunks.get(layer)
     batch, heads, width, dim = queries.shape
-    if cache is not None:
+    if temperature := getattr(module, "blockdraft_temperature", None):
+        queries = temperature.applied(queries, span.positions)
+    if cache is not None and layer not in blockdraft_pass.kv_sources:
         cache.write(layer, span, keys, values)
     if span.segments is not None or isinstance(cache, FlatCache):
         scale = scaling or dim**-0.5
         return attend_flat(blockdraft_pass, layer, queries, keys, values, scale), None
 
     if cache is not None:
-        keys, values = cache.read(layer, span)
+        keys, values = blockdraft_pass.cached(cache, layer)
     is_plain = softcap is None and s_aux is None
-    if not (is_plain and takes_heads_of(dim) and values.shape[-1] == dim):
+    if chunk or not (is_plain and takes_heads_of(dim) and values.shape[-1] == dim):
         blockdraft_pass.needs_mask = True
     groups = heads // keys.shape[1]
-    # With nothing before the pass and no window in effect, the mask is the causal one.
-    if is_plain and span.end == width and (not window or width <= window):
+    # With nothing before the pass and no window or chunk in effect, the mask is the causal one.
+    if is_plain and span.end == width and width <= (window or chunk or width):
         if not queries.is_cpu and queries.dtype == torch.float32:
             # A GPU's only fused fp32 kernel takes no grouped heads, and the other holds all scores.
             keys = keys.repeat_interleave(groups, dim=1)
@@ -128,7 +164,7 @@ def attend(
 
     # Heads that share keys become extra query rows, so the cache is read once and never copied.
     queries = queries.reshape(batch, -1, groups * width, dim)
-    mask = blockdraft_pass.mask(window, groups, queries.dtype)
+    mask = blockdraft_pass.mask(window, groups, queries.dtype, chunk)
     if is_plain:
         mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
     else:
@@ -152,7 +188,7 @@ def attend_flat(
     if shared.cache is None:
         seen = keys[0].transpose(0, 1).contiguous(), values[0].transpose(0, 1).contiguous()
     else:
-        seen = shared.cache.read(layer, span)
+        seen = shared.cached(shared.cache, layer)
 
     if span.segments is not None:
         packed = queries[0].transpose(0, 1)

@@ -14,6 +14,8 @@ from blockdraft.target.attention import Pass, attend
 from blockdraft.target.packed import packed_linear
 
 FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# These take a position on each of three axes. For text all are equal, which gives the usual RoPE.
+THREE_AXES = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
 FIXED_ROPE = ("default", "linear", "yarn", "llama3")
 
 States = tuple[Tensor, dict[int, Tensor]]
@@ -42,11 +44,12 @@ class GenericDecoder:
 
 
 def can_fuse(config: Any) -> bool:
+    text = config.get_text_config()
     return (
-        config.model_type in FUSED_FAMILIES
-        and config.hidden_act == "silu"
-        and config.rope_parameters.get("rope_type") in FIXED_ROPE
-        and not getattr(config, "quantization_config", None)
+        text.model_type in FUSED_FAMILIES + THREE_AXES
+        and text.hidden_act == "silu"
+        and text.rope_parameters.get("rope_type") in FIXED_ROPE
+        and not any(getattr(each, "quantization_config", None) for each in (config, text))
     )
 
 
@@ -108,10 +111,17 @@ class FusedDecoder:
     def __init__(self, backbone: Any) -> None:
         self.backbone = backbone
         self.layers = [FusedLayer(layer, index) for index, layer in enumerate(backbone.layers)]
+        self.has_three_axes = backbone.config.model_type in THREE_AXES
+
+    def rotation(self, states: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """RoPE's cosines and sines. [batch, width, dim] each"""
+        if self.has_three_axes:
+            positions = positions.expand(3, -1, -1)
+        return self.backbone.rotary_emb(states, positions)
 
     def __call__(self, ids: Tensor, positions: Tensor, shared: Pass, taps: Sequence[int]) -> States:
         states = self.backbone.embed_tokens(ids)
-        cos, sin = (each[:, None] for each in self.backbone.rotary_emb(states, positions))
+        cos, sin = (each[:, None] for each in self.rotation(states, positions))
         first, second = sin.chunk(2, dim=-1)
         sin = torch.cat([-first, second], dim=-1)  # rotate-half is then a plain roll
         tapped = {}

@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from torch import nn
+from transformers import AutoTokenizer
 
 from blockdraft import ranks
 from blockdraft.config import LOW_PRECISIONS, Precision
@@ -19,7 +20,15 @@ from blockdraft.files import read_json
 from blockdraft.target.adapter import Target, as_token_ids
 from blockdraft.target.decoders import can_fuse
 from blockdraft.target.infilling import infill_format
-from blockdraft.target.shape import TargetShape
+from blockdraft.target.shape import TargetShape, experts_per_token, short_context
+from blockdraft.target.text_model import (
+    auto_class,
+    decoder_of,
+    drop_encoders,
+    empty_model,
+    read_config,
+    renamed_tensors,
+)
 from blockdraft.target.weights import find, float_quantization, load_dequantized, load_for_packing
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -87,7 +96,7 @@ def explained(name: str, option: str) -> Iterator[None]:
 
 def load_config(name: str) -> Any:
     with explained(name, "--target"):
-        return AutoConfig.from_pretrained(locate(name, "--target"), trust_remote_code=False)
+        return read_config(name, locate(name, "--target"))
 
 
 def revision_of(name: str) -> str | None:
@@ -98,13 +107,37 @@ def revision_of(name: str) -> str | None:
 
 
 def load_shape(name: str) -> TargetShape:
-    return TargetShape.of(name, load_config(name))
+    config = load_config(name)
+    with explained(name, "--target"):
+        shape = TargetShape.of(name, config)
+    auto_class(name, config)  # refuses a model that writes no text
+    return shape
 
 
 def count_weights(name: str) -> int:
     """From the config alone."""
-    with explained(name, "--target"), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(load_config(name)).num_parameters()
+    with explained(name, "--target"):
+        return drop_encoders(empty_model(name, load_config(name))).num_parameters()
+
+
+def count_layer_weights(name: str) -> tuple[int, int]:
+    """The weights between the embedding and the head, and those of them that one token uses."""
+    config = load_config(name)
+    with explained(name, "--target"):
+        decoder = decoder_of(empty_model(name, config))
+    chosen = experts_per_token(config.get_text_config())
+    tables = {each.weight for each in decoder.modules() if isinstance(each, nn.Embedding)}
+    total = 0
+    used = 0
+    for key, weight in decoder.named_parameters():
+        if weight in tables:
+            continue
+        total += weight.numel()
+        if chosen and weight.ndim == 3 and "experts" in key:  # [experts, .., ..]
+            used += chosen * weight[0].numel()
+        else:
+            used += weight.numel()
+    return total, used
 
 
 def is_tokenizer_alone(name: str) -> bool:
@@ -171,16 +204,19 @@ def load_model(name: str, dtype: torch.dtype | str, for_packing: bool = False) -
         elif for_packing and can_fuse(config):
             model, report = load_for_packing(location, config)
         else:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = auto_class(name, config).from_pretrained(
                 location,
+                config=config,
+                key_mapping=renamed_tensors(config),
                 dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-    if report["missing_keys"]:
+    encoders = set(model.state_dict()) - set(drop_encoders(model).state_dict())
+    if missing := set(report["missing_keys"]) - encoders:
         raise InputError(
-            f"{name} lacks the weight {min(report['missing_keys'])}, which would be left random. "
+            f"{name} lacks the weight {min(missing)}, which would be left random. "
             "Give --target a whole causal language model."
         )
     if scales := [key for key in report["unexpected_keys"] if "weight_scale" in key]:
@@ -200,7 +236,14 @@ def load_target(
     device = default_device()
     dtype = pick_dtype(precision, device)
     for_packing = device.type == "cpu" and dtype == torch.float32 and not (sharded or generic)
+    load_shape(name)  # refuses what it can before any weight is read
     model = load_model(name, dtype, for_packing)
+    if limit := short_context(model.config):
+        note(
+            f"Warning: {name} changes its LongRoPE factors past {limit:,} tokens, so a prompt and "
+            "its answer stop at that length. To go on, copy long_factor over short_factor in its "
+            "config.json."
+        )
     target = Target(model, name, device, sharded, generic)
     target.stop_ids = load_stop_ids(name)
     return target

@@ -1,4 +1,4 @@
-"""Qwen3.5's gated delta-net layers, over our cache.
+"""The gated delta-net layers of Qwen3.5 and Qwen3-Next, over our cache.
 
 A recurrent state cannot be masked. So a pass leaves it alone, and the accepted tokens are applied
 to it after verification. Such a layer can verify a chain of guesses, but not a tree.
@@ -30,12 +30,25 @@ def delta_rule(
     return rule(queries, keys, values, g=decay, beta=strength, **options)
 
 
+def project(net: Any, states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The convolution's inputs, the output gates, and what decay and strength are made from."""
+    if hasattr(net, "in_proj_qkv"):
+        layers = net.in_proj_qkv, net.in_proj_z, net.in_proj_a, net.in_proj_b
+        inputs, gates, raw_decay, raw_strength = (layer(states) for layer in layers)
+        return inputs, gates, raw_decay, raw_strength
+    # Qwen3-Next has two projections, whose outputs are ordered by key head.
+    *qkv, gates, raw_strength, raw_decay = net.fix_query_key_value_ordering(
+        net.in_proj_qkvz(states), net.in_proj_ba(states)
+    )
+    return torch.cat([each.flatten(2) for each in qkv], dim=-1), gates, raw_decay, raw_strength
+
+
 def mix(net: Any, hidden_states: Tensor, *, blockdraft_pass: Pass, **_: Any) -> Tensor:
     """[batch, width, hidden] -> [batch, width, hidden]"""
     span = blockdraft_pass.span
     cache = blockdraft_pass.cache
     batch, width = hidden_states.shape[:2]
-    inputs = net.in_proj_qkv(hidden_states)
+    inputs, gates, raw_decay, raw_strength = project(net, hidden_states)
     reach = net.conv_kernel_size - 1
     tail = inputs.new_zeros(batch, reach, inputs.shape[-1])  # the convolution's earlier inputs
     state_shape = batch, net.num_v_heads, net.head_k_dim, net.head_v_dim
@@ -51,8 +64,8 @@ def mix(net: Any, hidden_states: Tensor, *, blockdraft_pass: Pass, **_: Any) -> 
     queries = queries.unflatten(-1, (-1, net.head_k_dim)).repeat_interleave(groups, dim=2)
     keys = keys.unflatten(-1, (-1, net.head_k_dim)).repeat_interleave(groups, dim=2)
     values = values.unflatten(-1, (-1, net.head_v_dim))
-    decay = -net.A_log.float().exp() * softplus(net.in_proj_a(hidden_states).float() + net.dt_bias)
-    strength = net.in_proj_b(hidden_states).sigmoid()
+    decay = -net.A_log.float().exp() * softplus(raw_decay.float() + net.dt_bias)
+    strength = raw_strength.sigmoid()
     outputs, last = delta_rule(state, queries, keys, values, decay, strength)
 
     def after(counts: Tensor | None) -> list[Tensor]:
@@ -69,7 +82,7 @@ def mix(net: Any, hidden_states: Tensor, *, blockdraft_pass: Pass, **_: Any) -> 
 
     if cache is not None:
         cache.pending[net.layer_idx] = after
-    gates = net.in_proj_z(hidden_states).reshape(-1, net.head_v_dim)
+    gates = gates.reshape(-1, net.head_v_dim)
     gated = net.norm(outputs.reshape_as(gates), gates)
     return net.out_proj(gated.view(batch, width, -1))
 

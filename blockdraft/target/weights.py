@@ -11,12 +11,13 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 from blockdraft.errors import InputError
 from blockdraft.files import read_json
 from blockdraft.quant.storage import dequantized
+from blockdraft.target.text_model import decoder_of, empty_model, renamed_tensors
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -114,7 +115,7 @@ def load_for_packing(location: str, config: Any) -> tuple[Any, Any]:
     stored = dtypes.pop() if len(dtypes) == 1 else torch.float32
     model, report = from_tensors(location, config, tensors, stored)
 
-    narrow = [each for each in model.get_decoder().modules() if isinstance(each, nn.Linear)]
+    narrow = [each for each in decoder_of(model).modules() if isinstance(each, nn.Linear)]
     narrow_weights = {layer.weight for layer in narrow}
     for weight in model.parameters():
         if weight not in narrow_weights:
@@ -127,11 +128,14 @@ def load_for_packing(location: str, config: Any) -> tuple[Any, Any]:
 def from_tensors(
     location: str, config: Any, tensors: dict[str, Tensor], dtype: torch.dtype | str
 ) -> tuple[Any, Any]:
-    with torch.device("meta"):
-        empty = AutoModelForCausalLM.from_config(config)
+    empty = empty_model(location, config)
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = type(empty).from_pretrained(
-        None, config=empty.config, state_dict=tensors, **options
+        None,
+        config=empty.config,
+        state_dict=tensors,
+        key_mapping=renamed_tensors(config),
+        **options,
     )
     if report["mismatched_keys"]:
         raise ValueError(f"{min(report['mismatched_keys'])[0]} has another shape than its config's")

@@ -49,7 +49,7 @@ class CompiledDecoder:
             return self.fused(ids, positions, shared, taps)
 
         states = backbone.embed_tokens(ids)
-        cos, sin = (each.contiguous() for each in backbone.rotary_emb(states, positions))
+        cos, sin = (each.contiguous() for each in self.fused.rotation(states, positions))
         inputs, outputs = states.new_empty(2, batch * width * self.widest)
         layout = native.Span(
             address(span.slots), address(span.positions), address(span.ancestors), batch, width
