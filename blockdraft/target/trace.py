@@ -62,13 +62,6 @@ def in_chunks(target: Target, hidden: Tensor) -> Sequence[Tensor]:
     return hidden.split(max(1, logits // target.shape.vocab_size))
 
 
-def top_tokens(target: Target, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The likeliest ids and their logits, as decoding rounds them. [positions, hidden]"""
-    found = (largest(target.logits(chunk), count) for chunk in in_chunks(target, hidden))
-    values, ids = zip(*found, strict=True)
-    return torch.cat(ids), torch.cat(values).float()
-
-
 def top_of_teacher(target: Target, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """[positions, hidden] -> ids and logits, each [positions, TOP_TOKENS]"""
     chunks = in_chunks(target, hidden)
