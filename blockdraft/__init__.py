@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 from blockdraft.errors import InputError
 
 if TYPE_CHECKING:
+    from blockdraft.inference.custom_generate import with_draft
     from blockdraft.speculator import Speculator
 
-__all__ = ["InputError", "Speculator"]
+__all__ = ["InputError", "Speculator", "with_draft"]
 
 
 def __getattr__(name: str) -> Any:
@@ -16,4 +17,8 @@ def __getattr__(name: str) -> Any:
         from blockdraft.speculator import Speculator
 
         return Speculator
+    if name == "with_draft":
+        from blockdraft.inference.custom_generate import with_draft
+
+        return with_draft
     raise AttributeError(f"module 'blockdraft' has no attribute {name!r}")

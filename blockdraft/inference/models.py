@@ -55,6 +55,17 @@ def check_target_matches(draft: str, origin: Origin | None, target: Target) -> N
         raise other_target(draft, name, f"it learned the weights of {origin.target.name}")
 
 
+def attached(draft: Draft, name: str, origin: Origin | None, target: Target) -> Draft:
+    """The draft, ready to decode with a target that it is checked to have learned from."""
+    check_target_matches(name, origin, target)
+    if origin is not None and origin.target.differs(target.identity):
+        note(
+            f"{target.identity.name} is a variant of the draft's own target, "
+            "so acceptance may be lower."
+        )
+    return for_decoding(draft, target)
+
+
 class RunCorpus(NamedTuple):
     """A corpus, with the run that it was read from."""
 
@@ -125,13 +136,7 @@ class Models:
         if precision in LOW_PRECISIONS:
             note(f"{precision} is a format for training, so decoding runs as under auto.")
         if draft_name is not None and draft is not None:
-            check_target_matches(draft_name, origin, target)
-            if origin is not None and origin.target.differs(target.identity):
-                note(
-                    f"{target_name} is a variant of the draft's own target, "
-                    "so acceptance may be lower."
-                )
-            draft = for_decoding(draft, target)
+            draft = attached(draft, draft_name, origin, target)
         if corpus is None:
             return cls(target, draft, chat)
         corpus.check(target.identity)
