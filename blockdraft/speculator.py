@@ -99,11 +99,13 @@ class Speculator:
         chat_template: str | None = None,
         template_kwargs: dict[str, Any] | None = None,
         generic: bool = False,
+        allow_pickle: bool = False,
     ) -> "Speculator":
         """Load a draft and its target, each a folder or a hub name.
 
         `corpus` is a run folder, in whose training answers n-grams are looked up. With a corpus and
         no draft it speculates by lookup alone, and with neither it decodes plainly.
+        `allow_pickle` lets a draft's mask vector be read from a pickle.
         """
         draft_name = None if draft is None else fspath(draft)
         target_name = None if target is None else fspath(target)
@@ -115,6 +117,7 @@ class Speculator:
             template_kwargs,
             generic=generic,
             corpus=None if corpus is None else read_corpus(fspath(corpus)),
+            allow_pickle=allow_pickle,
         )
         return cls(models)
 

@@ -11,8 +11,9 @@ from tokenizers.decoders import ByteFallback
 from tokenizers.models import BPE
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from blockdraft import InputError, Speculator
+from blockdraft import InputError, Speculator, with_draft
 from blockdraft.config import Sampling
+from blockdraft.formats.dflash import Origin, save_draft
 from blockdraft.inference.sequence import Request, Sequence
 from blockdraft.inference.text import Detokenizer, Stops
 from blockdraft.target.chat import Chat
@@ -195,3 +196,21 @@ def test_bad_arguments_are_named(speculator, arguments, message):
 def test_a_draft_for_another_target_is_refused(trained, tmp_path, changes, reason):
     with pytest.raises(InputError, match=f"made for another target.*{reason}"):
         Speculator.from_pretrained(trained / "draft", tiny.save_target(tmp_path, **changes))
+
+
+def test_a_pickled_mask_vector_needs_allow_pickle(target_folder, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(target_folder)
+    target = tiny.target(model)
+    draft = tmp_path / "draft"
+    save_draft(tiny.draft(target, own_mask=True), Origin(target.identity), draft)
+    torch.save({"mask_token_id": 0, "embedding": torch.ones(32)}, draft / "mask_embedding.pt")
+    for load in (Speculator.from_pretrained, with_draft):
+        with pytest.raises(InputError, match="is a pickle"):
+            load(draft)
+
+    expected = tiny.reference_answer(model, [1, 2, 3], 4)
+    speculator = Speculator.from_pretrained(draft, target_folder, allow_pickle=True)
+    assert speculator.generate([[1, 2, 3]], 4, chain=True)[0].tokens == expected
+    decoding = with_draft(draft, allow_pickle=True)
+    output = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4, custom_generate=decoding)
+    assert output[0, 3:].tolist() == expected

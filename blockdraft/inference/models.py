@@ -110,8 +110,11 @@ class Models:
         sharded: bool = False,
         generic: bool = False,
         corpus: RunCorpus | None = None,
+        allow_pickle: bool = False,
     ) -> "Models":
-        config, origin = (None, None) if draft_name is None else read_config(draft_name)
+        config, origin = None, None
+        if draft_name is not None:
+            config, origin = read_config(draft_name, allow_pickle=allow_pickle)
         if draft_name is None and corpus is not None:
             origin = corpus.origin  # a run names its target and its chat template, as a draft does
         target_name = target_name or (origin.target.name if origin else None)
@@ -127,7 +130,7 @@ class Models:
         draft = None
         if draft_name is not None and config is not None:
             check_shapes(draft_name, config, target_name, shape)
-            draft = load_draft(draft_name)
+            draft = load_draft(draft_name, allow_pickle=allow_pickle)
         chat = chat_for(target_name, origin, chat_template, template_kwargs)
         if corpus is not None:
             corpus.check_before_loading(target_name, shape.vocab_size)
