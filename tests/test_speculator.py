@@ -214,3 +214,13 @@ def test_a_pickled_mask_vector_needs_allow_pickle(target_folder, tmp_path):
     decoding = with_draft(draft, allow_pickle=True)
     output = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4, custom_generate=decoding)
     assert output[0, 3:].tolist() == expected
+
+
+def test_a_drafts_copy_of_the_targets_table_is_not_held_twice(target_folder, tmp_path):
+    target = tiny.target(AutoModelForCausalLM.from_pretrained(target_folder))
+    draft = tiny.draft(target, own_embedding=True, own_lm_head=True)
+    draft.embed_tokens.weight.copy_(target.embedding)
+    save_draft(draft, Origin(target.identity), tmp_path / "draft")
+    loaded = Speculator.from_pretrained(tmp_path / "draft", target_folder)._models.draft
+    assert loaded.embed_tokens is None
+    assert loaded.lm_head is not None

@@ -12,6 +12,7 @@ from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import Origin
 from blockdraft.formats.reading import load_draft, read_config
+from blockdraft.formats.tables import drop_copies
 from blockdraft.inference.corpus import Corpus
 from blockdraft.inference.costs import measure_costs
 from blockdraft.inference.engine import Engine
@@ -63,6 +64,7 @@ def attached(draft: Draft, name: str, origin: Origin | None, target: Target) -> 
             f"{target.identity.name} is a variant of the draft's own target, "
             "so acceptance may be lower."
         )
+    drop_copies(draft, target.embedding, target.lm_head_weight)
     return for_decoding(draft, target)
 
 
