@@ -54,7 +54,7 @@ class Selector(nn.Module):
         return self.successor_codebook(rows)
 
 
-def head_scores(head: Selector, hidden: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
+def head_scores(head: Head, hidden: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
     """What to add to each candidate's logit, after each of `n` possible tokens before it.
 
     hidden [.., hidden], previous [.., n], candidates [.., k] -> [.., n, k]

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from blockdraft.config import Sampling
 from blockdraft.draft.cached import over_cache
 from blockdraft.draft.config import SelectorConfig
-from blockdraft.draft.heads import Markov, Selector, head_scores
+from blockdraft.draft.heads import Markov, head_scores
 from blockdraft.draft.network import Draft
 from blockdraft.inference.sampling import warp
 from blockdraft.target.adapter import Target
@@ -123,7 +123,7 @@ class DraftProposer:
         best, columns, others = split_off_best(logits, count)
         candidates = self._tokens(columns)
         scores = best[:, :, None]
-        if isinstance(draft.head, Selector):
+        if draft.head is not None:
             added = head_scores(draft.head, hidden, tokens_before(tokens, candidates), candidates)
             scores = scores + pad(added, (0, 0, 0, 1))
         return Proposal(candidates, scores, others)
