@@ -143,8 +143,8 @@ def with_architecture(config: DraftConfig, architecture: Architecture, on_gpu: b
             return config
         case "dflash2":
             return with_dflash2(config, on_gpu)
-        case "dspark":
-            return replace(config, head=MarkovConfig(head_rank(config, on_gpu)))
+        case "dspark":  # no engine caps such a draft's logits
+            return replace(config, head=MarkovConfig(head_rank(config, on_gpu)), softcap=None)
 
 
 def with_window(config: DraftConfig, window: int) -> DraftConfig:
