@@ -16,6 +16,7 @@ from transformers import (
 )
 
 from blockdraft.config import Sampling
+from blockdraft.draft.config import MarkovConfig
 from blockdraft.inference.planner import FixedTreePlanner
 from blockdraft.inference.proposer import Lattice
 from blockdraft.inference.sampling import gumbel, noise_keys, warp
@@ -26,6 +27,19 @@ from tests import tiny
 
 VERIFY = ["coupled", "rejection", "tokenwise"]
 TOKENS, LENGTH, PROMPT = 4, 4, [1, 3, 2]
+DRAFTS = {  # two guesses each
+    "dflash": {"architecture": "dflash", "block_size": 3},
+    "dflash2": {"block_size": 3},
+    "dspark": {"architecture": "dspark", "block_size": 2},
+    "reduced dspark": {
+        "architecture": "dspark",
+        "block_size": 3,
+        "sample_from_anchor": False,
+        "head": MarkovConfig(4, "rnn"),
+        "own_lm_head": True,
+        "draft_vocab_size": TOKENS - 1,
+    },
+}
 
 
 def reference_probabilities(logits, sampling):
@@ -57,7 +71,7 @@ def sequence_p_value(sampling, architecture="dflash2", nodes=None):
     exact = steps.gather(-1, sequences.view(-1, 1)).view(-1, LENGTH).prod(dim=1)
 
     target = tiny.target(model)
-    draft = tiny.draft(target, architecture=architecture, block_size=3, layers=1)
+    draft = tiny.draft(target, layers=1, **DRAFTS[architecture])
     for weight in draft.head.parameters() if draft.head else ():
         weight *= 0.4  # a draft that is sure of itself would hardly be sampled
     requests = [Request(PROMPT, LENGTH, replace(sampling, seed=seed)) for seed in range(2000)]
@@ -73,6 +87,9 @@ def sequence_p_value(sampling, architecture="dflash2", nodes=None):
     [
         ("dflash2", None, {"temperature": 1.0, "draft_temperature": 0.6}),
         ("dflash2", 6, {"temperature": 1.2, "top_k": 3, "top_p": 0.9}),
+        ("dspark", None, {"temperature": 1.0}),
+        ("dspark", 6, {"temperature": 1.2, "top_k": 3, "top_p": 0.9}),
+        ("reduced dspark", None, {"temperature": 1.0, "draft_temperature": 0.6}),
         ("dflash", None, {"temperature": 0.8, "top_k": 3, "top_p": 0.9, "min_p": 0.3}),
     ],
 )
