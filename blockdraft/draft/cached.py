@@ -1,9 +1,11 @@
 """The draft's attention in decoding: one block in each row, over the KV cache of its context.
 
-The context is read where it lies, once for all heads that share it.
+The context is read where it lies, once for all heads that share it. A draft with a sliding
+window keeps it in a ring, so that neither its cache nor its time grows with the context.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,6 +15,13 @@ from blockdraft.draft.attention import Attend, KeysValues
 from blockdraft.draft.config import DraftConfig
 from blockdraft.target.cache import FlatCache, KVCache, Span
 from blockdraft.target.flash import BlockView, attend_block
+
+
+class RingCache(KVCache):
+    """A sequence may outgrow its row. Each token then takes the place of the oldest."""
+
+    def write(self, layer: int, span: Span, keys: Tensor, values: Tensor) -> None:
+        super().write(layer, replace(span, slots=span.slots % self.capacity), keys, values)
 
 
 def over_cache(
@@ -35,7 +44,8 @@ def over_cache(
             for window, own in sees.items()
         }
         return [partial(attend_block, cached, views[window], scale) for cached, window in layers]
-    masks = {window: blocked(positions, own, window, span.end) for window, own in sees.items()}
+    context = held_positions(anchors, min(span.end, cache.capacity), cache.capacity)
+    masks = {window: blocked(positions, own, window, context) for window, own in sees.items()}
     return [partial(attend_rows, cached, masks[window], scale) for cached, window in layers]
 
 
@@ -46,11 +56,16 @@ def within_block(widths: Tensor, block: int, causal: bool) -> Tensor:
     return sees & (slot[:, None] >= slot) if causal else sees
 
 
-def blocked(positions: Tensor, sees: Tensor, window: int | None, length: int) -> Tensor:
+def held_positions(anchors: Tensor, length: int, capacity: int) -> Tensor:
+    """The newest position before the anchor that each of a row's first slots can hold. It is
+    negative where there is none. [batch] -> [batch, length]"""
+    newest = anchors[:, None] - 1
+    return newest - (newest - torch.arange(length, device=anchors.device)) % capacity
+
+
+def blocked(positions: Tensor, sees: Tensor, window: int | None, context: Tensor) -> Tensor:
     """The keys of a row and of its block that a slot may not see. [batch, 1, block, keys]"""
-    batch, block = positions.shape
-    context = torch.arange(length, device=positions.device).expand(batch, -1)
-    before_anchor = (context < positions[:, :1])[:, None].expand(-1, block, -1)
+    before_anchor = (context >= 0)[:, None].expand(-1, positions.shape[1], -1)
     seen = torch.cat([before_anchor, sees], dim=-1)
     if window is not None:
         ages = positions[:, :, None] - torch.cat([context, positions], dim=1)[:, None]

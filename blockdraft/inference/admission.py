@@ -51,7 +51,7 @@ class RowAdmission:
         free_rows = self.row_limit - len(running)
         if not (waiting and self.is_sized and free_rows > 0):
             return []
-        prefills = take_group(waiting, running, free_rows, self.runner.target)
+        prefills = take_group(waiting, running, free_rows, self.runner.target, self.runner.window)
         for row, prefill in enumerate(prefills, len(running)):
             if prefill.source is not None:
                 self.runner.move(running.index(prefill.source), row, prefill.cached)

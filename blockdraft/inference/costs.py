@@ -14,12 +14,11 @@ from blockdraft.inference.flat_runner import FlatRunner
 from blockdraft.inference.proposer import Proposer
 from blockdraft.inference.runner import ModelRunner
 from blockdraft.inference.sequence import Request, Sequence
-from blockdraft.inference.tree import Tree
+from blockdraft.inference.tree import MAX_WIDTH, Tree
 from blockdraft.inference.verification import PADDING
 from blockdraft.target.adapter import Target, device_kind
 from blockdraft.target.cache import Span
 
-MAX_WIDTH = 64
 WIDTHS = (1, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 48, MAX_WIDTH)
 GRAPHED_WIDTHS = (1, 4, 16, 32, MAX_WIDTH)  # few, as each takes a recording
 MEASURED_TOKENS = (1, 4, 8, 12, 16, 24, 32, 64, 128, 256, 512)

@@ -6,9 +6,9 @@ from typing import Protocol
 
 from blockdraft.config import Sampling
 from blockdraft.inference.corpus import Corpus
-from blockdraft.inference.costs import MAX_WIDTH, CostTable
+from blockdraft.inference.costs import CostTable
 from blockdraft.inference.sequence import Sequence
-from blockdraft.inference.tree import Growth, Tree, TreeBuilder
+from blockdraft.inference.tree import MAX_WIDTH, Growth, Tree, TreeBuilder
 
 MIN_NODE_PROBABILITY = 0.01
 SMOOTHING = 0.2  # for each comparison

@@ -44,8 +44,13 @@ def shared_length(first: Sequence, second: Sequence) -> int:
     return int(np.argmax(differs)) if differs.any() else length
 
 
-def with_best_source(sequence: Sequence, running: list[Sequence], least: int = 1) -> Prefill:
-    """It copies the longest prefix that it can, if that has at least `least` tokens."""
+def with_best_source(
+    sequence: Sequence, running: list[Sequence], least: int = 1, window: int | None = None
+) -> Prefill:
+    """It copies the longest prefix that it can, if that has at least `least` tokens.
+
+    `window` is that of a draft whose cache forgets older tokens.
+    """
     best = Prefill(sequence)
     prompt = sequence.request.prompt
     most = len(prompt) - 1  # the last token's pass gives the first logits
@@ -54,6 +59,8 @@ def with_best_source(sequence: Sequence, running: list[Sequence], least: int = 1
         if source.request.prompt[least - 1 : least] != prompt[least - 1 : least]:
             continue
         cached = min(most, shared_length(sequence, source))
+        if window is not None and source.anchor_position > max(window, len(prompt)):
+            cached = min(cached, len(prompt) - window)  # the source has forgotten part of the rest
         if cached >= least:
             best = Prefill(sequence, cached, source)
             least = cached + 1
@@ -68,7 +75,11 @@ def could_copy_more(candidate: Prefill, first: Prefill) -> bool:
 
 
 def take_group(
-    waiting: deque[Sequence], running: list[Sequence], free_rows: int, target: Target
+    waiting: deque[Sequence],
+    running: list[Sequence],
+    free_rows: int,
+    target: Target,
+    window: int | None = None,
 ) -> list[Prefill]:
     """The next request, and those after it that fit the same pass with little padding."""
     chunk = PREFILL_CHUNK[device_kind(target.device)]
@@ -77,9 +88,9 @@ def take_group(
         running = []
         most_padding = 0
 
-    group = [with_best_source(waiting.popleft(), running)]
+    group = [with_best_source(waiting.popleft(), running, window=window)]
     while waiting and len(group) < free_rows:
-        candidate = with_best_source(waiting[0], running)
+        candidate = with_best_source(waiting[0], running, window=window)
         widths = [each.uncached for each in (*group, candidate)]
         padded = len(widths) * max(widths)
         if padded > min(chunk, (1 + most_padding) * sum(widths)):

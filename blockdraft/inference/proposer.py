@@ -55,6 +55,7 @@ class Proposer(Protocol):
     taps: tuple[int, ...]  # the target's layers whose features it reads
     guesses: int
     bytes_per_token: int  # of its cache
+    window: int | None  # how many of the newest tokens it reads, if not all
 
     def observe(self, features: Tensor, span: Span, cache: KVCache) -> None:
         """Take in a pass of the target. A later pass overwrites its rejected tokens."""
@@ -74,6 +75,7 @@ class DraftProposer:
         self.target = target
         self.taps = draft.config.target_layer_ids
         self.guesses = draft.config.guesses
+        self.window = draft.config.window
         keys_and_values = 2 * len(draft.layers) * draft.config.kv_heads * draft.config.head_dim
         self.bytes_per_token = keys_and_values * target.dtype.itemsize
         self.shortlist: Tensor | None = None

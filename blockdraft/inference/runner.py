@@ -18,12 +18,13 @@ import torch
 from torch import Tensor
 
 from blockdraft.devices import send
+from blockdraft.draft.cached import RingCache
 from blockdraft.inference.graphs import Graphs
 from blockdraft.inference.prefill import Prefill
 from blockdraft.inference.proposer import Lattice, Proposal, Proposer
 from blockdraft.inference.sampling import gumbel, noise_keys, penalized
 from blockdraft.inference.sequence import Sequence
-from blockdraft.inference.tree import Tree, as_nodes
+from blockdraft.inference.tree import MAX_WIDTH, Tree, as_nodes
 from blockdraft.inference.verification import Nodes, Rule
 from blockdraft.target.adapter import Target
 from blockdraft.target.cache import KVCache, Span
@@ -109,6 +110,20 @@ def padded(rows: list[list[int]], width: int) -> Tensor:
     return torch.tensor([row + row[-1:] * (width - len(row)) for row in rows])
 
 
+def newest_tokens(
+    features: Tensor, span: Span, lengths: list[int], count: int
+) -> tuple[Tensor, Span]:
+    """Of a prefill's chunk, each row's last tokens, and none of its padding, which could take
+    their places in a ring. A row with fewer repeats its first."""
+    width = features.shape[1]
+    stops = send(torch.tensor(lengths), features.device) - span.positions[:, 0]
+    back = torch.arange(-min(count, width), 0, device=features.device)
+    index = (stops.clamp(max=width)[:, None] + back).clamp(min=0)
+    positions = span.positions.gather(1, index)
+    kept = features.take_along_dim(index[..., None], dim=1)
+    return kept, Span(span.rows, positions, positions, span.end)
+
+
 class ModelRunner:
     def __init__(
         self, target: Target, proposer: Proposer | None = None, trace_taps: tuple[int, ...] = ()
@@ -118,6 +133,7 @@ class ModelRunner:
         self.device = target.device
         self.records_traces = bool(trace_taps)
         self.taps = proposer.taps if proposer else trace_taps
+        self.window = proposer.window if proposer else None
         # On a CPU, reading a result in mid-step is free.
         self.may_sync = self.device.type == "cpu" and not target.uses_graphs
         self.graphs: Graphs | None = None
@@ -161,12 +177,12 @@ class ModelRunner:
         parts = [prompt[start:] for prompt, start in zip(prompts, starts, strict=True)]
         ids = send(padded(parts, width), self.device)
 
+        lengths = [len(prompt) for prompt in prompts]
         recorded = []
         passes = self.target.prefill(ids, first_row, self.cache, self.taps, starts)
         for span, hidden, features in passes:
             last_chunk = hidden
-            if self.proposer:
-                self.proposer.observe(features, span, self.draft_cache)
+            self._observe_prompts(features, span, lengths)
             if self.records_traces:
                 recorded.append(features.bfloat16().cpu())
         # Only a prompt that goes alone has several chunks, so all end in the last one.
@@ -177,6 +193,16 @@ class ModelRunner:
         for row, computed in enumerate(torch.cat(recorded, dim=1) if recorded else ()):
             whole.append(prefills[row].with_copied(computed[: len(parts[row])]))
         return last_states, whole
+
+    def _observe_prompts(self, features: Tensor, span: Span, lengths: list[int]) -> None:
+        """Give the proposer what it will read of a chunk."""
+        if self.proposer is None:
+            return
+        if self.window is not None:
+            if span.end <= min(lengths) - self.window:
+                return
+            features, span = newest_tokens(features, span, lengths, self.window)
+        self.proposer.observe(features, span, self.draft_cache)
 
     def decode(
         self, sequences: list[Sequence], trees: list[Tree], width: int, propose: bool
@@ -335,8 +361,14 @@ class ModelRunner:
             self.release()  # so that two caches need not fit at once
         with self.no_grad():
             self.cache = self.cache.resized(rows, capacity)
-            self.draft_cache = self.draft_cache.resized(rows, capacity)
+            self.draft_cache = self.draft_cache.resized(rows, self._draft_capacity(capacity))
         self._set_rows(rows)
+
+    def _draft_capacity(self, capacity: int) -> int:
+        """A ring holds the window, and the rejected tokens of the widest pass."""
+        if self.proposer is None or self.window is None:
+            return capacity
+        return min(capacity, self.window + max(MAX_WIDTH, 1 + self.proposer.guesses))
 
     def _set_rows(self, rows: int) -> None:
         """Graphs start anew, since those that were recorded point into other memory."""
@@ -367,4 +399,6 @@ class ModelRunner:
         self.release()
 
     def _empty_caches(self) -> tuple[KVCache, KVCache]:
-        return self.target.new_cache(0, 0), KVCache(0, 0)
+        return self.target.new_cache(0, 0), KVCache(0, 0) if self.window is None else RingCache(
+            0, 0
+        )

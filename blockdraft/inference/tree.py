@@ -21,6 +21,8 @@ from blockdraft.inference.lookup import Matches, NgramLookup
 from blockdraft.inference.proposer import Lattice
 from blockdraft.inference.verification import PADDING, Nodes
 
+MAX_WIDTH = 64  # nodes
+
 
 class Draw(NamedTuple):
     """What a chain was drawn from, which rejection sampling needs to know. [guesses, k] each"""

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from blockdraft import InputError
 from blockdraft.config import Sampling
+from blockdraft.draft.config import MarkovConfig
 from blockdraft.inference.costs import CostTable
 from blockdraft.inference.engine import Engine
 from blockdraft.inference.planner import AdaptivePlanner, ChainPlanner, FixedTreePlanner
@@ -16,6 +17,12 @@ from tests import tiny
 
 PROMPT = tiny.ids(6).tolist()
 FAMILIES = ["llama", "mistral", "gpt2", "qwen3_5_text"]
+DRAFTS = [
+    {"architecture": "dflash2"},
+    {"architecture": "dspark"},
+    {"architecture": "dspark", "sample_from_anchor": False, "head": MarkovConfig(4, "gated", None)},
+    {"architecture": "dspark", "own_lm_head": True, "draft_vocab_size": 3, "windows": (3, 3)},
+]
 
 
 def sloped_costs(sampling):
@@ -55,13 +62,14 @@ samplings = st.builds(
     draft_seed=st.integers(0, 99),
     planner=planners,
     block_size=st.integers(2, 6),
+    kind=st.sampled_from(DRAFTS),
     batch_size=st.integers(1, 4),
     asked=st.lists(
         st.tuples(st.integers(1, 9), st.integers(1, 14), samplings), min_size=1, max_size=5
     ),
 )
 def test_same_seed_gives_same_tokens_with_any_draft_tree_and_batch(
-    family, draft_seed, planner, block_size, batch_size, asked
+    family, draft_seed, planner, block_size, kind, batch_size, asked
 ):
     """Some answers meet an end token, some a stop, and some the context limit of 16."""
     target = few_tokens(family, 16)
@@ -69,7 +77,7 @@ def test_same_seed_gives_same_tokens_with_any_draft_tree_and_batch(
         Request(tiny.ids(length, limit, 4).tolist(), limit, sampling, lambda t: t[-3:] == [1, 2, 0])
         for length, limit, sampling in asked
     ]
-    draft = tiny.draft(target, draft_seed, block_size=block_size)
+    draft = tiny.draft(target, draft_seed, block_size=block_size, **kind)
     plain = Engine(target).generate(requests)
     ours = tiny.engine(target, draft, planner, batch_size).generate(requests)
     assert tokens_of(ours) == tokens_of(plain)
@@ -78,18 +86,21 @@ def test_same_seed_gives_same_tokens_with_any_draft_tree_and_batch(
     assert all(count == 1 for answer in plain for count in answer.produced)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    ("family", "architecture"),
+    [("llama", "dflash2"), ("llama", "dspark"), ("qwen3_5_text", "dflash2")],
+)
 @pytest.mark.parametrize(
     "make_planner",
     [ChainPlanner, lambda: FixedTreePlanner(6), lambda: AdaptivePlanner(sloped_costs)],
     ids=["chain", "fixed", "adaptive"],
 )
 def test_requests_that_join_in_mid_decoding_get_the_tokens_that_they_get_alone(
-    family, make_planner
+    family, architecture, make_planner
 ):
     """Later ones are longer, so the caches grow under the running ones. One is aborted."""
     target = few_tokens(family, end=None)
-    draft = tiny.draft(target)
+    draft = tiny.draft(target, architecture=architecture)
     samplings = [
         Sampling(),
         Sampling(0.7, seed=1),
@@ -193,6 +204,7 @@ class PerfectProposer:
     taps = ()
     guesses = 7
     bytes_per_token = 0
+    window = None
 
     def __init__(self, text):
         self.text = torch.tensor(text)

@@ -79,19 +79,20 @@ def mixed(count, sampling=PENALIZED):
 @given(
     window=st.sampled_from([None, 3, 9]),
     draft_windows=st.sampled_from([(None, None), (2, None), (7, 7)]),
+    architecture=st.sampled_from(["dflash2", "dspark"]),
     nodes=st.sampled_from([None, 7]),
     verify=st.sampled_from(["coupled", "rejection"]),
     chunk=st.sampled_from([7, 512]),
 )
 def test_tokens_and_accepted_guesses_are_those_of_the_row_cache(
-    window, draft_windows, nodes, verify, chunk
+    window, draft_windows, architecture, nodes, verify, chunk
 ):
     requests = mixed(5, Sampling(1.0, verify=verify, repetition_penalty=1.3))
     found = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(PREFILL_CHUNK, "cpu", chunk)
         for target in both(window):
-            draft = tiny.draft(target, windows=draft_windows)
+            draft = tiny.draft(target, architecture=architecture, windows=draft_windows)
             planner = FixedTreePlanner(nodes) if nodes else ChainPlanner()
             found.append(outcome(tiny.engine(target, draft, planner, 3).generate(requests)))
     assert target.is_flat
