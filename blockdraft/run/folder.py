@@ -159,6 +159,8 @@ class RunFolder:
             "draft_heads": draft.draft_heads,
             "draft_kv_heads": draft.draft_kv_heads,
             "draft_mlp_size": draft.draft_mlp_size,
+            "draft_window": draft.draft_window,
+            "sample_from_anchor": draft.sample_from_anchor,
         }
         given = {key: value for key, value in flags.items() if value is not None}
         self.record("prepare", settings | {"data": sources, "draft": given})
@@ -177,6 +179,8 @@ class RunFolder:
             draft_heads=flags.get("draft_heads"),
             draft_kv_heads=flags.get("draft_kv_heads"),
             draft_mlp_size=flags.get("draft_mlp_size"),
+            draft_window=flags.get("draft_window"),
+            sample_from_anchor=flags.get("sample_from_anchor"),
         )
 
     def prepared_sources(self) -> list[str] | None:
