@@ -27,6 +27,7 @@ from blockdraft.sources.example import Conversation, Example, Skips
 from blockdraft.sources.reading import read_source
 from blockdraft.target.chat import Chat, Message, Refused, read_template
 from blockdraft.target.loading import load_config, load_stop_ids, load_tokenizer
+from blockdraft.target.shape import TargetShape
 
 OWN_ANSWER = "-- the target's own answer trains"
 
@@ -69,8 +70,7 @@ def max_length_of(target: str, asked: int | None) -> int:
     """Within the target's context, as `prepare` has it."""
     max_length = asked or DEFAULT_LENGTH
     with suppress(InputError):  # a tokenizer is all that `inspect` needs of a target
-        config = load_config(target).get_text_config()
-        max_length = min(max_length, getattr(config, "max_position_embeddings", None) or max_length)
+        max_length = min(max_length, TargetShape.read(target, load_config(target)).context_limit)
     return max_length
 
 

@@ -68,7 +68,7 @@ class Estimate:
         if settings.shard_target:  # the embedding and head are not sharded, nor the layer in use
             tables = min(weights, 2 * shape.vocab_size * shape.hidden_size)
             weights = tables + int((weights - tables) * (1 / ranks.count() + 1 / shape.layers))
-        context = 2 * length * shape.layers * shape.kv_heads * shape.head_dim
+        context = length * shape.cached_values
         device = default_device()
         dtype = pick_dtype(precision, device)
         if not flash.has_kernel(device, dtype):  # a prefill's mask

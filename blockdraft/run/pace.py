@@ -13,7 +13,7 @@ from functools import cache, partial
 import torch
 
 from blockdraft.draft.config import DraftConfig
-from blockdraft.target.loading import count_weights, load_config
+from blockdraft.target.loading import count_layer_weights
 from blockdraft.target.shape import TargetShape
 from blockdraft.train.state import Recipe
 
@@ -72,15 +72,8 @@ class TargetCost:
     def read(
         cls, name: str, shape: TargetShape, dtype: torch.dtype, is_sharded: bool
     ) -> "TargetCost":
-        config = load_config(name).get_text_config()
-        tables = 1 if getattr(config, "tie_word_embeddings", False) else 2
-        weights = count_weights(name) - tables * shape.vocab_size * shape.hidden_size
-        idle = 0
-        if experts := getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0):
-            width = getattr(config, "moe_intermediate_size", shape.mlp_size)
-            unused = experts - getattr(config, "num_experts_per_tok", experts)
-            idle = shape.layers * unused * 3 * shape.hidden_size * width
-        return cls(shape, weights, weights - idle, dtype.itemsize, is_sharded)
+        weights, used = count_layer_weights(name)
+        return cls(shape, weights, used, dtype.itemsize, is_sharded)
 
     @property
     def head_weights(self) -> int:
@@ -109,7 +102,7 @@ def answer_seconds(rates: Rates, target: TargetCost, lengths: Lengths, batch_siz
     if target.is_sharded:
         weights /= LINK_SHARE
     context = lengths.prompt + lengths.answer / 2
-    kv_cache = 2 * context * shape.layers * shape.kv_heads * shape.head_dim
+    kv_cache = context * shape.cached_values
     read = lengths.answer * (weights + kv_cache) * target.value_bytes
     computing = flops / (ANSWER_SHARE[rates.device] * rates.flops)
     return computing + read / (BANDWIDTH_SHARE * rates.bytes)
