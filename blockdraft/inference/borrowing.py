@@ -16,6 +16,7 @@ from transformers import Cache
 from blockdraft.errors import InputError
 from blockdraft.target.adapter import Target
 from blockdraft.target.identity import Identity
+from blockdraft.target.text_model import drop_encoders
 
 
 class SharedLinear(nn.Linear):
@@ -82,7 +83,7 @@ def twin_of(model: Any) -> Any:
 
 def borrowed_target(model: Any, copy_weights: bool) -> Target:
     """With `copy_weights` its layers are fused and packed, which takes memory of their own."""
-    twin = twin_of(model)
+    twin = drop_encoders(twin_of(model))  # as in loading, so that its digest is the same
     if not copy_weights:
         for module in twin.modules():
             if type(module) is nn.Linear:

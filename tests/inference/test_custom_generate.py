@@ -18,9 +18,11 @@ from blockdraft.formats.dflash import Origin, save_draft
 from blockdraft.inference import custom_generate
 from blockdraft.inference.costs import CostTable
 from blockdraft.inference.engine import Engine
+from blockdraft.target.loading import load_target
 from tests import tiny
+from tests.families import FAMILIES, publish
 
-PAD = 258
+PAD = 255
 PROMPT = {"input_ids": tiny.ids(9)[None]}
 MASK = (torch.arange(9) >= torch.tensor([[0], [5], [2]])).long()
 BATCH = {"input_ids": tiny.ids(27).view(3, 9).where(MASK == 1, PAD), "attention_mask": MASK}
@@ -78,17 +80,25 @@ class Recorder:
 
 
 @pytest.mark.parametrize("copy_weights", [False, True])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_padded_batch_gets_the_same_tokens_and_the_model_is_unchanged(
     family, copy_weights, tmp_path
 ):
-    model = tiny.model(family)
+    model = publish(FAMILIES[family], tmp_path / "target")
     before = copy.deepcopy(model)
-    decoding = with_draft(saved_draft(model, tmp_path / "draft"), copy_weights=copy_weights)
-    ours = same_as_plain(model, decoding, **BATCH, **LIMITS)
-    assert ours.equal(before.generate(**BATCH, **LIMITS))
+    loaded = load_target(str(tmp_path / "target"))
+    save_draft(tiny.draft(loaded), Origin(loaded.identity), tmp_path / "draft")
+    decoding = with_draft(tmp_path / "draft", copy_weights=copy_weights)
+    ours = model.generate(**BATCH, **LIMITS, custom_generate=decoding)
+    plain = before.generate(**BATCH, **LIMITS)
+    assert model.generate(**BATCH, **LIMITS).equal(plain)
+    if family == "llama4":  # transformers lets padding shift its attention's temperature
+        for row, kept in zip(plain, MASK.bool(), strict=True):
+            row[9:] = torch.tensor(tiny.reference_answer(before, row[:9][kept].tolist(), 12))
+    assert ours.equal(plain)
+    assert engine_of(model).target.identity.digest == loaded.identity.digest
     assert repr(model) == repr(before)
-    assert model.config._attn_implementation == before.config._attn_implementation
+    assert model.config.get_text_config()._attn_implementation == "eager"
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert all(weight.requires_grad for weight in model.parameters())
 
