@@ -26,9 +26,15 @@ def train(cli, prepared, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("precision", ["fp8", "mxfp8", "nvfp4"])
-def test_an_emulated_run_learns_as_fp32_does_and_says_what_it_did(precision, train, tmp_path):
+@pytest.mark.parametrize(
+    ("precision", "architecture"),
+    [("fp8", "dflash2"), ("mxfp8", "dflash2"), ("nvfp4", "dflash2"), ("fp8", "dspark")],
+)
+def test_an_emulated_run_learns_as_fp32_does_and_says_what_it_did(
+    precision, architecture, train, tmp_path
+):
     flags = "--steps", 30, "--learning-rate", 0.02, "--log-every", 10
+    flags += "--architecture", architecture
     train("whole", *flags)
     said = train("low", *flags, "--precision", precision, "--emulate")
     assert "Emulated" in said

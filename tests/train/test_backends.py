@@ -54,8 +54,9 @@ def as_rank(rank, task, folder):
         return task(accelerator=accelerator)
 
 
-def trainer_for(folder, launch, dtype=torch.float32, **execution):
+def trainer_for(folder, launch, dtype=torch.float32, architecture="dflash2", **execution):
     target = tiny.target(tiny.model().to(dtype))
+    execution["shape"] = tiny.config(target, architecture)
     recipe = Recipe(len(SAMPLES), 4, 0.01, tiny.VOCABULARY, 0, feature_loss=1.0)
     return tiny.trainer(target, SAMPLES, recipe, folder, micro_batch=1, launch=launch, **execution)
 
@@ -77,6 +78,14 @@ def changes(folder, launch, dtype=torch.float32, **execution):
 def test_uneven_shards_end_with_the_weights_of_one_process(backend, tmp_path):
     ours = on_ranks(changes, tmp_path, LAUNCHES[backend])
     torch.testing.assert_close(ours, changes(tmp_path, Launch()), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backend", LAUNCHES)
+def test_a_confidence_head_of_one_row_is_sharded_too(backend, tmp_path):
+    ours = on_ranks(changes, tmp_path, LAUNCHES[backend], architecture="dspark")
+    assert ours["draft.confidence_head.proj.bias"].any()
+    expected = changes(tmp_path, Launch(), architecture="dspark")
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
 
 
 def test_zero3_gathers_outside_the_compiled_parts(tmp_path, monkeypatch):

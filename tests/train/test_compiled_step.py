@@ -39,7 +39,13 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize(
-    "shape", [{}, {"architecture": "dflash"}, {"windows": (5, None), "is_causal": None}]
+    "shape",
+    [
+        {},
+        {"architecture": "dflash"},
+        {"windows": (5, None), "is_causal": None},
+        {"architecture": "dspark", "windows": (5, 5)},
+    ],
 )
 @pytest.mark.parametrize("context_share", [1.0, 0.3])
 def test_packing_changes_neither_loss_nor_gradients(shape, context_share, tmp_path):
