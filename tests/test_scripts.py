@@ -16,16 +16,16 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def script(repository, capsys, monkeypatch):
+def script(repository, capfd, monkeypatch):
     """Run a script as `python` would, but with torch already imported."""
 
     def run(name, *arguments):
         path = repository / name
         monkeypatch.setattr(sys, "argv", [str(word) for word in (path, *arguments)])
         monkeypatch.syspath_prepend(path.parent)
-        capsys.readouterr()
+        capfd.readouterr()
         runpy.run_path(str(path), run_name="__main__")
-        return capsys.readouterr().out
+        return capfd.readouterr().out
 
     return run
 
@@ -56,6 +56,23 @@ def test_the_benchmark_of_ngrams_finds_a_runs_own_answers_in_its_corpus(script, 
     assert 1 <= tables["context"] < 1.5 < tables["training_answers"] <= 4  # the draft's block
     assert trees["lookup"] < min(trees["lookup+corpus"], trees["draft+lookup"])
     assert trees["draft+lookup"] < trees["draft+lookup+corpus"]
+
+
+def test_the_benchmark_of_long_contexts_finds_a_windows_cache_bounded(script, trained):
+    flags = "--draft", trained / "draft", "--data", trained, "--history", trained, "--limit", 4
+    flags += "--windows", 0, 8, "--contexts", 80, 400, "--rounds", 2, "--max-new-tokens", 12
+    windows = json.loads(script("eval/long_context.py", *flags))["windows"]
+    assert windows["8"]["cache_mb"]["80"] == windows["8"]["cache_mb"]["400"]
+    assert windows["0"]["cache_mb"]["400"] > 4 * windows["0"]["cache_mb"]["80"]
+    assert windows["0"]["acceptance_length"]["80"] >= 1
+
+
+def test_the_benchmark_of_architectures_trains_and_replays(script, prepared, tmp_path):
+    flags = "--train-on", prepared, "--test-on", prepared, "--out", tmp_path, "--only", "dspark"
+    flags += "--steps", 30, "--learning-rate", 0.02, "--block-size", 4
+    results = json.loads(script("eval/architectures.py", *flags))["drafts"]["dspark"]
+    assert results["steps"] == 30
+    assert 1.1 < results[prepared.name]["chain"] < results[prepared.name]["tree_with_lookup"]
 
 
 def test_the_fit_of_the_acceptance_model_gives_each_weight(script, trained):
