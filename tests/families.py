@@ -177,7 +177,7 @@ FAMILIES = {
     ),
     "qwen3_moe": plain("Qwen3 and its MoE", "qwen3_moe", EXPERTS),
     "qwen3_vl": wrapped(
-        "Qwen3-VL and its MoE",
+        "Qwen3-VL",
         "qwen3_vl",
         TIED | {"head_dim": 16, "rope_scaling": THREE_AXES},
         QWEN3_VISION,
@@ -185,9 +185,9 @@ FAMILIES = {
         **TIED,
     ),
     "qwen3_vl_moe": wrapped(
-        "Qwen3-VL and its MoE",
+        "Qwen3-VL MoE",
         "qwen3_vl_moe",
-        EXPERTS | {"head_dim": 16, "moe_intermediate_size": 12, "rope_scaling": THREE_AXES},
+        EXPERTS | {"head_dim": 16, "moe_intermediate_size": 8, "rope_scaling": THREE_AXES},
         QWEN3_VISION,
         INNER,
         **UNTIED,

@@ -1,5 +1,8 @@
 """Every family of targets, from its folder through a whole run to transformers' own text."""
 
+import json
+import runpy
+
 import pytest
 from transformers import AutoConfig
 
@@ -35,7 +38,16 @@ def test_a_trained_draft_gives_the_text_of_transformers_generate(name, cli, prom
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("lfm2", {"layer_types": ["conv", "full_attention"] * 2}), ("mamba", {}), ("t5", {})],
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}),
+        ("mamba", {}),
+        ("t5", {}),
+        ("kimi_linear", {}),
+        ("deepseek_v32", {}),
+        ("gemma3n_text", {}),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}),
+        ("distilbert", {}),
+    ],
 )
 def test_another_target_is_refused_by_name_from_its_config(family, changes, cli, prompts, tmp_path):
     sizes = tiny.SIZES if changes else {}
@@ -43,3 +55,18 @@ def test_another_target_is_refused_by_name_from_its_config(family, changes, cli,
     tiny.tokenizer().save_pretrained(tmp_path / "target")
     flags = "--target", tmp_path / "target", "--data", prompts, "--out", tmp_path / "run"
     assert f"(model_type {family})" in cli("run", *flags, status=2).err
+
+
+def test_a_target_that_needs_its_own_code_is_refused_by_name(cli, prompts, tmp_path):
+    target = tiny.save_target(tmp_path / "target")
+    stated = {"model_type": "homemade", "auto_map": {"AutoConfig": "homemade.Config"}}
+    (target / "config.json").write_text(json.dumps(stated))
+    flags = "--target", target, "--data", prompts, "--out", tmp_path / "run"
+    said = cli("run", *flags, status=2).err
+    assert "model_type homemade" in said
+    assert "own code is never run" in said
+
+
+def test_the_page_of_targets_is_current(repository):
+    page = runpy.run_path(str(repository / "docs/targets.py"))["page"]()
+    assert page == (repository / "docs/targets.md").read_text()
