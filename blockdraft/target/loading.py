@@ -3,14 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from blockdraft import ranks
 from blockdraft.config import LOW_PRECISIONS, Precision
@@ -29,7 +29,13 @@ from blockdraft.target.text_model import (
     read_config,
     renamed_tensors,
 )
-from blockdraft.target.weights import find, float_quantization, load_dequantized, load_for_packing
+from blockdraft.target.weights import (
+    ask_to_dequantize_mxfp4,
+    find,
+    float_quantization,
+    load_dequantized,
+    load_for_packing,
+)
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -151,10 +157,28 @@ def tokenizer_location(name: str) -> str:
     return str(Path(name).expanduser()) if is_tokenizer_alone(name) else locate(name, "--target")
 
 
+def read_tokenizer(name: str, location: str) -> Any:
+    """Where its config names code of its own, a tokenizer.json stands in for that code."""
+    path = find(location, "tokenizer_config.json")
+    if path is None or "auto_map" not in read_json(path):
+        return AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    has_json = find(location, "tokenizer.json") is not None
+    # Kimi's tiktoken file has only the tokens. How text is split into words is in the code.
+    if has_json or not find(location, "tiktoken.model"):
+        with suppress(ValueError):  # raised unless transformers has a class of its own
+            return AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    if not has_json:
+        raise InputError(
+            f"The tokenizer of {name} is code of its own, which is never run. "
+            "Give --target a folder that also holds the same tokenizer as a tokenizer.json."
+        )
+    return PreTrainedTokenizerFast.from_pretrained(location)
+
+
 def load_tokenizer(name: str) -> Any:
     location = tokenizer_location(name)
     with explained(name, "--target"):
-        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        tokenizer = read_tokenizer(name, location)
     if not tokenizer("Some text", add_special_tokens=False)["input_ids"]:
         raise InputError(f"{name} has no tokenizer. Add its tokenizer files to the folder.")
     return tokenizer
@@ -204,6 +228,7 @@ def load_model(name: str, dtype: torch.dtype | str, for_packing: bool = False) -
         elif for_packing and can_fuse(config):
             model, report = load_for_packing(location, config)
         else:
+            ask_to_dequantize_mxfp4(config)
             model, report = auto_class(name, config).from_pretrained(
                 location,
                 config=config,

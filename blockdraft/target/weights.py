@@ -85,6 +85,14 @@ def float_quantization(location: str, config: Any) -> dict[str, Any] | None:
     return stated if is_float and not stated.get("transform_config") else None
 
 
+def ask_to_dequantize_mxfp4(config: Any) -> None:
+    """Or transformers may fetch kernels for gpt-oss's experts from the hub, and run them."""
+    for holder, key in holders(config):
+        stated = getattr(holder, key)
+        if stated.get("quant_method") == "mxfp4":
+            stated["dequantize"] = True
+
+
 def load_dequantized(
     location: str, config: Any, stated: dict[str, Any], dtype: torch.dtype | str
 ) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from blockdraft.target.cache import Span
 from blockdraft.target.loading import load_model
 from blockdraft.target.packing import TILE, Piece
 from tests import tiny
-from tests.families import FAMILIES, publish
+from tests.families import FAMILIES, GEMMA4, build, plain, publish
 
 # Soft caps, sinks, chunks, recurrent layers, and keys of another size than values.
 MASKED = {"gemma2", "gpt_oss", "llama4", "deepseek_v3", "kimi_k25", "kimi_vl", "qwen3_next"}
@@ -52,3 +52,8 @@ def test_a_prefill_in_chunks_and_a_tree_give_the_logits_of_transformers(
         if not target.shape.is_recurrent:
             hidden, _ = target(nodes[None], tree_span(first_slot), cache)
             torch.testing.assert_close(target.logits(hidden)[0], torch.stack(after_paths), **CLOSE)
+
+
+def test_gemma_4s_largest_heads_keep_it_from_flash_attention():
+    model = build(plain("", "gemma4_text", GEMMA4 | {"global_head_dim": 512}).stated)
+    assert not Target(model, "tiny", flat=True).is_flat
