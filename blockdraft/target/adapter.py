@@ -21,12 +21,15 @@ from blockdraft.target.decoders import FusedDecoder, GenericDecoder, can_fuse
 from blockdraft.target.identity import Identity
 from blockdraft.target.packed import packed
 from blockdraft.target.packing import TILE, Piece, in_chunks, pack
-from blockdraft.target.shape import TargetShape, unsupported
+from blockdraft.target.shape import TargetShape, experts_per_token, unsupported
 from blockdraft.target.text_model import decoder_of
 
 CPU_CACHE_BYTES = 3 * 2**30
 PREFILL_CHUNK = {"cpu": 512, "cuda": 4096}
 PROBED_KEYS = 1024  # a bound from which flash attention splits keys
+PROBED_TOKENS = 8
+# In bf16, rounding may send a token to another expert. A fault of the cache spoils every probe.
+MIXTURE_PROBES = 3
 GATHERED_COPIES = 3  # of a sharded layer: FSDP's buffers for it and the one before, and its weights
 
 
@@ -103,10 +106,12 @@ class Target:
         self.memory_limit: float | None = None  # in bytes, for this process on a GPU
 
         # transformers' own logits for a few arbitrary tokens, to test our attention and cache by.
-        probe = torch.arange(3, 11, device=self.device)[None] * 37 % self.shape.vocab_size
+        probes = self._probes(model.config)
         decoder.set_attn_implementation("eager")
         # A target on the meta device has sizes alone, and nothing to test.
-        expected = None if probe.is_meta else model(probe, use_cache=False).logits
+        expected = [
+            None if each.is_meta else model(each, use_cache=False).logits for each in probes
+        ]
         decoder.set_attn_implementation(attention.NAME)
         attention.take_over_temperatures(layers)
         if self.shape.is_recurrent:
@@ -125,12 +130,17 @@ class Target:
         else:
             self.decoder = GenericDecoder(decoder if sharded else packed(decoder), layers)
         try:
-            self.probed = self._check_rollback(probe, expected)
+            caches = [self._rolled_back(*each) for each in zip(probes, expected, strict=True)]
         except (TypeError, AttributeError, RuntimeError) as error:
             raise unsupported(name, f"it fails on our cache ({first_line(error)})") from error
+        results = zip(caches, probes, expected, strict=True)
+        agreeing = [(cache, probe, logits) for cache, probe, logits in results if cache is not None]
+        if not agreeing:
+            raise unsupported(name, "its logits change after a rollback")
+        self.probed, probe, logits = agreeing[0]
         self.is_flat = flat and self._suits_flash(probe)
-        if self.is_flat and expected is not None:
-            self.is_flat = self._check_flash(probe, expected)
+        if self.is_flat and logits is not None:
+            self.is_flat = self._check_flash(probe, logits)
 
     def __call__(
         self, ids: Tensor, span: Span, cache: KVCache | None, taps: tuple[int, ...] = ()
@@ -243,8 +253,15 @@ class Target:
         row_bytes = capacity * self.probed.bytes_per_token() + 2 * self.probed.state_bytes()
         return max(1, budget // row_bytes)
 
-    def _check_rollback(self, probe: Tensor, expected: Tensor | None) -> KVCache:
-        """Prove on this very model that a rollback is exact. Returns the cache that it filled."""
+    def _probes(self, config: Any) -> Sequence[Tensor]:
+        """Arbitrary token ids. [1, PROBED_TOKENS] each"""
+        may_reroute = self.dtype == torch.bfloat16 and experts_per_token(config.get_text_config())
+        count = MIXTURE_PROBES if may_reroute else 1
+        ids = (3 + torch.arange(count * PROBED_TOKENS, device=self.device)) * 37
+        return (ids[None] % self.shape.vocab_size).split(PROBED_TOKENS, dim=1)
+
+    def _rolled_back(self, probe: Tensor, expected: Tensor | None) -> KVCache | None:
+        """Test on this very model that a rollback is exact. If so, the cache that it filled."""
         half = probe.shape[1] // 2
         cache = KVCache(1, 2 * half)
         first = Span.at(0, [0], half, self.device)
@@ -261,9 +278,7 @@ class Target:
         cache.keep(rest)
         cached_layers = len(cache.layers) + len(cache.states) + len(self.shape.kv_sources)
         caches_every_layer = cached_layers == self.shape.layers
-        if not (caches_every_layer and self._agree(logits, expected[:, half:])):
-            raise unsupported(self.identity.name, "its logits change after a rollback")
-        return cache
+        return cache if caches_every_layer and self._agree(logits, expected[:, half:]) else None
 
     def _suits_flash(self, probe: Tensor) -> bool:
         """A config does not always say whether attention has a soft cap or sinks. A pass does."""

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from blockdraft.errors import InputError
 from blockdraft.target.adapter import PREFILL_CHUNK, Target
 from blockdraft.target.cache import Span
 from blockdraft.target.loading import load_model
@@ -57,3 +58,16 @@ def test_a_prefill_in_chunks_and_a_tree_give_the_logits_of_transformers(
 def test_gemma_4s_largest_heads_keep_it_from_flash_attention():
     model = build(plain("", "gemma4_text", GEMMA4 | {"global_head_dim": 512}).stated)
     assert not Target(model, "tiny", flat=True).is_flat
+
+
+def test_a_bf16_mixture_is_refused_for_a_fault_and_not_for_a_token_that_changes_experts(tmp_path):
+    publish(FAMILIES["kimi_vl"], tmp_path)  # its router has a near tie on the first probe
+    assert Target(load_model(str(tmp_path), torch.bfloat16), "tiny").dtype == torch.bfloat16
+
+    def without_positions(_, arguments, options):
+        return arguments, options | {"position_ids": None}
+
+    faulty = load_model(str(tmp_path), torch.bfloat16)
+    faulty.model.register_forward_pre_hook(without_positions, with_kwargs=True)
+    with pytest.raises(InputError, match="its logits change after a rollback"):
+        Target(faulty, "tiny")
