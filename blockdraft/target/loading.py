@@ -27,12 +27,11 @@ from blockdraft.target.text_model import (
     drop_encoders,
     empty_model,
     read_config,
-    renamed_tensors,
 )
 from blockdraft.target.weights import (
-    ask_to_dequantize_mxfp4,
     find,
     float_quantization,
+    load_as_stored,
     load_dequantized,
     load_for_packing,
 )
@@ -228,16 +227,7 @@ def load_model(name: str, dtype: torch.dtype | str, for_packing: bool = False) -
         elif for_packing and can_fuse(config):
             model, report = load_for_packing(location, config)
         else:
-            ask_to_dequantize_mxfp4(config)
-            model, report = auto_class(name, config).from_pretrained(
-                location,
-                config=config,
-                key_mapping=renamed_tensors(config),
-                dtype=dtype,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
+            model, report = load_as_stored(location, config, dtype)
     encoders = set(model.state_dict()) - set(drop_encoders(model).state_dict())
     if missing := set(report["missing_keys"]) - encoders:
         raise InputError(

@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 from blockdraft.errors import InputError
 from blockdraft.files import read_json
 from blockdraft.quant.storage import dequantized
-from blockdraft.target.text_model import decoder_of, empty_model, renamed_tensors
+from blockdraft.target.text_model import auto_class, decoder_of, empty_model, renamed_tensors
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -85,12 +85,24 @@ def float_quantization(location: str, config: Any) -> dict[str, Any] | None:
     return stated if is_float and not stated.get("transform_config") else None
 
 
-def ask_to_dequantize_mxfp4(config: Any) -> None:
-    """Or transformers may fetch kernels for gpt-oss's experts from the hub, and run them."""
-    for holder, key in holders(config):
-        stated = getattr(holder, key)
-        if stated.get("quant_method") == "mxfp4":
-            stated["dequantize"] = True
+def load_as_stored(location: str, config: Any, dtype: torch.dtype | str) -> tuple[Any, Any]:
+    """The model as transformers reads it, and its report on the loading."""
+    methods = [getattr(holder, key) for holder, key in holders(config)]
+    mxfp4 = [stated for stated in methods if stated.get("quant_method") == "mxfp4"]
+    for stated in mxfp4:  # or transformers may fetch kernels from the hub, and run them
+        stated["dequantize"] = True
+    model, report = auto_class(location, config).from_pretrained(
+        location,
+        config=config,
+        key_mapping=renamed_tensors(config),
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if mxfp4 and dtype == torch.float32:  # transformers 5.17 leaves the experts in bf16
+        model.float()
+    return model, report
 
 
 def load_dequantized(
