@@ -14,7 +14,7 @@ messages = [{"role": "user", "content": "Write a Python function that merges two
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 options = {"max_new_tokens": 96, "do_sample": False}
 
-decoding = with_draft(draft, copy_weights=True)  # a packed copy, which a CPU multiplies faster
+decoding = with_draft(draft)
 streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 drafted = model.generate(**inputs, **options, streamer=streamer, custom_generate=decoding)
 plain = model.generate(**inputs, **options)

@@ -112,7 +112,7 @@ def grow(
 class DraftDecoding:
     """What `with_draft` returns. `generate` calls it in place of its own loop."""
 
-    def __init__(self, draft: str, copy_weights: bool, allow_pickle: bool) -> None:
+    def __init__(self, draft: str, copy_weights: bool | None, allow_pickle: bool) -> None:
         self._location = locate_draft(draft, "with_draft")
         self._config, self._origin = read_config(self._location, "with_draft", allow_pickle)
         self._written = last_change(self._location)
@@ -160,33 +160,35 @@ class DraftDecoding:
         return ids
 
     def _engine(self, model: Any, kept: KeptEngine) -> Engine:
-        weights = borrowing.fingerprint(model, self._copy_weights)
+        copies = model.device.type == "cpu" if self._copy_weights is None else self._copy_weights
+        weights = borrowing.fingerprint(model, copies)
         made_from = self._location, self._written, weights
         if kept.engine is None or kept.made_from != made_from:
             kept.engine = None  # its memory is freed first
             # Later calls may come from outside this one's inference mode.
             with torch.inference_mode(False), torch.no_grad():
-                kept.engine = self._new_engine(model)
+                kept.engine = self._new_engine(model, copies)
             kept.made_from = made_from
         return kept.engine
 
-    def _new_engine(self, model: Any) -> Engine:
+    def _new_engine(self, model: Any, copy_weights: bool) -> Engine:
         name = borrowing.name_of(model)
         check_shapes(self._location, self._config, name, TargetShape.of(name, model.config))
         draft = load_draft(self._location, "with_draft", self._allow_pickle)
-        target = borrowing.borrowed_target(model, self._copy_weights)
+        target = borrowing.borrowed_target(model, copy_weights)
         draft = attached(draft, self._location, self._origin, target)
         proposer = DraftProposer(draft, target, use_shortlist=True)
         return Engine(target, proposer, AdaptivePlanner(partial(measure_costs, target, proposer)))
 
 
 def with_draft(
-    draft: str | PathLike[str], *, copy_weights: bool = False, allow_pickle: bool = False
+    draft: str | PathLike[str], *, copy_weights: bool | None = None, allow_pickle: bool = False
 ) -> DraftDecoding:
     """Decode with a draft in `model.generate(..., custom_generate=with_draft(draft))`.
 
     `draft` is a folder, a GGUF file or a hub name. The model stays as it is, and lends its weights.
-    `copy_weights` fuses and packs a copy of them, for faster passes. `allow_pickle` lets a draft's
-    mask vector be read from a pickle.
+    `copy_weights` fuses and packs a copy of them, for faster passes. That is the default on a CPU,
+    where a draft gains little without it. `allow_pickle` lets a draft's mask vector be read from a
+    pickle.
     """
     return DraftDecoding(fspath(draft), copy_weights, allow_pickle)

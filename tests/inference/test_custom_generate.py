@@ -328,15 +328,15 @@ def test_the_weights_are_shared_and_the_engine_lives_as_long_as_the_model(model,
     own = copy.deepcopy(model)
     draft = saved_draft(model, tmp_path / "draft")
     with torch.inference_mode():
-        own.generate(**PROMPT, **LIMITS, custom_generate=with_draft(draft))
+        own.generate(**PROMPT, **LIMITS, custom_generate=with_draft(draft, copy_weights=False))
     engine = weakref.ref(engine_of(own))
-    same_as_plain(own, with_draft(draft), **BATCH, **LIMITS)
+    same_as_plain(own, with_draft(draft, copy_weights=False), **BATCH, **LIMITS)
     assert engine_of(own) is engine()
     lent = [*engine().target.decoder.backbone.parameters(), engine().target.lm_head.weight]
     assert {each.data_ptr() for each in lent} == {each.data_ptr() for each in own.parameters()}
 
     os.utime(draft / "model.safetensors", (2**32, 2**32))
-    same_as_plain(own, with_draft(draft), **PROMPT, **LIMITS)
+    same_as_plain(own, with_draft(draft, copy_weights=False), **PROMPT, **LIMITS)
     assert engine_of(own) is not engine()
     engine = weakref.ref(engine_of(own))
     del own
