@@ -78,10 +78,10 @@ class Saver:
         draft = None
         if ranks.rank() == 0:
             draft = student.folded({name: weight.detach() for name, weight in weights.items()})
-            copies = {
-                name: self._on_host(f"draft/{name}", tensor, student.target.dtype)
-                for name, tensor in draft.state_dict().items()
-            }
+            copies = {}
+            for name, tensor in draft.state_dict().items():
+                dtype = student.target.dtype if tensor.is_floating_point() else tensor.dtype
+                copies[name] = self._on_host(f"draft/{name}", tensor, dtype)
             draft.load_state_dict(copies, assign=True)
 
         def write() -> None:
