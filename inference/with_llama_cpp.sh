@@ -7,6 +7,6 @@ shift 2
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
 blockdraft export --draft "$draft" --format gguf --out "$scratch/draft.gguf" >/dev/null
-# llama.cpp lowers the count of guesses to the draft's own.
-llama-server -m "$target" -md "$scratch/draft.gguf" --spec-type draft-dflash --spec-draft-n-max 15 \
+# draft-dflash runs DSpark too, and llama.cpp lowers the count of guesses to the draft's own.
+llama-server -m "$target" -md "$scratch/draft.gguf" --spec-type draft-dflash --spec-draft-n-max 16 \
     --metrics "$@"

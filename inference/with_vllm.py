@@ -8,8 +8,13 @@ from vllm import LLM, SamplingParams
 
 if __name__ == "__main__":  # vLLM's workers import this file too
     target, draft = sys.argv[1:]
-    block = json.loads(Path(draft, "config.json").read_text())["dflash_config"]["block_size"]
-    speculation = {"method": "dflash", "model": draft, "num_speculative_tokens": block - 1}
+    config = json.loads(Path(draft, "config.json").read_text())
+    slots = config["dflash_config"]["block_size"]
+    speculation = {
+        "method": "dspark" if "markov_rank" in config else "dflash",
+        "model": draft,
+        "num_speculative_tokens": slots if config.get("sample_from_anchor") else slots - 1,
+    }
     llm = LLM(target, speculative_config=speculation, max_model_len=2048)
     messages = [
         {"role": "user", "content": "Write a Python function that merges two sorted lists."}

@@ -15,7 +15,8 @@ from blockdraft.formats.dflash import read_key
 from blockdraft.formats.engines import Pairing, as_argument
 from blockdraft.formats.reading import locate_draft, read_keys
 from blockdraft.formats.verdict import Verdict
-from blockdraft.target.loading import explained, load_config, revision_of
+from blockdraft.target.loading import explained, revision_of
+from blockdraft.target.served import served_config
 from blockdraft.target.weights import find
 
 VERSION = 1
@@ -142,7 +143,7 @@ class Card:
 
     @staticmethod
     def target_facts(name: str) -> dict[str, Any]:
-        family = load_config(name).get_text_config().model_type
+        family = served_config(name).get_text_config().model_type
         return {"target": name, "revision": revision_of(name), "family": family}
 
     @classmethod

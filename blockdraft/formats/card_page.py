@@ -6,10 +6,17 @@ import shlex
 from pathlib import Path
 
 from blockdraft.console import printable
-from blockdraft.draft.config import DraftConfig
+from blockdraft.draft.config import DraftConfig, MarkovConfig
 from blockdraft.files import atomic, write_json
 from blockdraft.formats.card import FACTS, Card
-from blockdraft.formats.engines import ENGINES, TARGET_GGUF, Pairing, ServingEngine, shell_line
+from blockdraft.formats.engines import (
+    ENGINES,
+    TARGET_GGUF,
+    Pairing,
+    ServingEngine,
+    method,
+    shell_line,
+)
 from blockdraft.formats.verdict import WARNINGS
 
 PAGE = "README.md"
@@ -55,7 +62,7 @@ def render(card: Card, config: DraftConfig, format: str, draft: str = ".") -> st
     if card.target and not Path(card.target).is_absolute():  # a hub name
         base_model = f"base_model: {yaml_text(card.target)}\n"
     paragraphs = [
-        f"---\n{base_model}tags: [speculative-decoding, dflash]\n---\n{SIGNATURE}",
+        f"---\n{base_model}tags: [speculative-decoding, {method(config)}]\n---\n{SIGNATURE}",
         f"# A {TITLES[config.architecture]} draft",
         "It guesses a block of tokens for its target to verify, and cannot generate alone.",
         summary(card, config, format),
@@ -78,6 +85,7 @@ def summary(card: Card, config: DraftConfig, format: str) -> str:
     if card.digest:
         lines.append(f"- Digest of its weights: {literal(card.digest)}")
     lines.append(f"- Layers: {len(config.windows)}; guesses per block: {config.guesses}")
+    lines += [f"- {line}" for line in particulars(config)]
     if card.steps is not None:
         lines.append(f"- Training steps: {card.steps:,}")
     if card.round is not None:
@@ -90,6 +98,32 @@ def summary(card: Card, config: DraftConfig, format: str) -> str:
     if format != "draft":
         lines.append(f"- Exported as {format}")
     return "\n".join(lines)
+
+
+def particulars(config: DraftConfig) -> list[str]:
+    """What sets it apart from a plain draft of its architecture."""
+    lines = []
+    if isinstance(head := config.head, MarkovConfig):
+        confidence = "with" if head.confidence else "without"
+        lines.append(
+            f"Markov head: {head.kind}, of rank {head.rank}, {confidence} a confidence head"
+        )
+        first = "the anchor's slot" if config.sample_from_anchor else "the slot after the anchor"
+        lines.append(f"Its first guess comes from {first}")
+    if config.window:
+        lines.append(f"It attends to the last {config.window:,} tokens")
+    if config.draft_vocab_size:
+        lines.append(
+            f"It guesses among {config.draft_vocab_size:,} of {config.vocab_size:,} tokens"
+        )
+    parts = {
+        "embedding": config.own_embedding,
+        "LM head": config.own_lm_head,
+        "mask vector": config.own_mask,
+    }
+    if own := [part for part, is_own in parts.items() if is_own]:
+        lines.append(f"Its own, in place of the target's: {', '.join(own)}")
+    return lines
 
 
 def lineage(card: Card) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from blockdraft.config import Storage
+from blockdraft.draft.heads import Markov
 from blockdraft.draft.network import Draft
 from blockdraft.draft.roles import LAYER_PROJECTIONS
 from blockdraft.errors import InputError
@@ -13,6 +14,7 @@ from blockdraft.formats import dflash
 from blockdraft.quant.storage import fits_nvfp4, pack_fp8, pack_nvfp4, shared_scale
 
 FORMATS = {"fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized"}
+DSPARK_HEADS = ("markov_head.", "confidence_head.")
 LAYOUTS: dict[Storage, dict[str, Any]] = {
     "fp8": {"num_bits": 8, "strategy": "channel"},
     "nvfp4": {
@@ -55,7 +57,13 @@ def quantization_config(storage: Storage, unquantized: list[str]) -> dict[str, A
     """Unquantized layers are matched by the end of their names, as engines renumber layers."""
     weights = {"type": "float", "symmetric": True, "dynamic": False, **LAYOUTS[storage]}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": None}
-    kinds = sorted({name.rpartition(".")[2] for name in (*unquantized, "lm_head")})
+    # A Markov head's gate_proj keeps its whole name, as the MLPs have one too.
+    kinds = sorted(
+        {
+            name if name.startswith(DSPARK_HEADS) else name.rpartition(".")[2]
+            for name in (*unquantized, "lm_head")
+        }
+    )
     return {
         "quant_method": "compressed-tensors",
         "format": FORMATS[storage],
@@ -77,6 +85,9 @@ def quantize(draft: Draft, storage: Storage) -> CompressedDraft:
     tensors = dflash.stored_tensors(draft.bfloat16())
     in_bf16 = sum(tensors.pop(f"{name}.weight").nbytes for name in weights)
     linear = [name for name, module in draft.named_modules() if isinstance(module, nn.Linear)]
-    stated = quantization_config(storage, [name for name in linear if name not in weights])
+    unquantized = [name for name in linear if name not in weights]
+    if isinstance(draft.head, Markov):  # a table here, and a linear layer in the engines
+        unquantized.append("markov_head.markov_w2")
+    stated = quantization_config(storage, unquantized)
     size = sum(tensor.nbytes for tensor in packed.values())
     return CompressedDraft(tensors | packed, stated, len(weights), size, in_bf16)

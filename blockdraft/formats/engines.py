@@ -5,13 +5,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from blockdraft.config import ExportFormat, Sampling
-from blockdraft.draft.config import DraftConfig, SelectorConfig
+from blockdraft.draft.config import DraftConfig, MarkovConfig, SelectorConfig
 from blockdraft.formats.gguf_file import ROPE_KEYS
+from blockdraft.formats.speculators import has_late_state
 
-# vLLM's own classes for these give no features, so transformers' classes run them. Those hand the
-# draft an embedding that is scaled already.
+# Targets are named by the model_type of their text model.
+# transformers' classes for these hand the draft an embedding that is scaled already.
 SCALED_IN_VLLM = ("gemma", "gemma2", "gemma3_text")
-OLDER_FAMILIES = ("gpt2", "qwen2", *SCALED_IN_VLLM)
+# SGLang undoes the scale of their embedding for a DFlash draft, but not for a DSpark one.
+SCALED_IN_SGLANG = ("gemma4_text",)
+# vLLM's own classes for these give no features, so transformers' classes run them.
+BY_TRANSFORMERS_IN_VLLM = (*SCALED_IN_VLLM, "glm4", "glm4_moe")
+CLOSED_OUTSIDE_VLLM = (
+    *BY_TRANSFORMERS_IN_VLLM,
+    "gpt2",
+    "qwen2",
+    "qwen2_5_vl_text",
+    "llama4_text",
+    "ministral3",
+    "mistral4",
+)
 TARGET_GGUF = "target.gguf"
 # On a CPU every verified token takes time, so only a few likely guesses pay. Measured in llama.cpp.
 CPU_GUESSES = 3
@@ -37,11 +50,11 @@ class ServingEngine:
     closed_families: tuple[str, ...]  # targets that it reads no features from
     own_objections: Callable[[DraftConfig], Iterator[str]]
     command: Callable[[Pairing, str], list[str]]
-    samples_selector: bool = False  # otherwise its guesses are greedy at any temperature
+    samples_heads: bool = False  # otherwise its guesses are greedy at any temperature
 
     def sampling(self, asked: Sampling, config: DraftConfig) -> Sampling:
         """This engine's defaults, where the user has not chosen. No engine verifies "coupled"."""
-        is_greedy = not (self.samples_selector and config.head)
+        is_greedy = not (self.samples_heads and config.head)
         if asked.draft_temperature is None and is_greedy:
             asked = replace(asked, draft_temperature=0.0)
         return replace(asked, verify="tokenwise") if asked.verify == "coupled" else asked
@@ -56,26 +69,59 @@ class ServingEngine:
             return "target_layer_ids has the last layer, which engines do not give normed"
         if taps != sorted(taps) and self.format != "gguf":
             return "target_layer_ids is not ascending, and it joins features in that order"
+        if config.architecture == "dspark" and config.softcap:
+            return "final_logit_softcapping is set, which no engine applies to a DSpark draft"
+        if config.own_mask and self.embedding_scale(pairing) != 1:
+            return f"it scales a {pairing.family} target's embedding, but not mask_embedding.pt"
         return next(self.own_objections(config), None)
 
     def embedding_scale(self, pairing: Pairing) -> float:
         """What it multiplies the target's embedding by, whatever the draft's config says."""
+        config = pairing.config
         is_scaled = self is VLLM and pairing.family in SCALED_IN_VLLM
-        return pairing.config.hidden_size**0.5 if is_scaled else 1.0
+        if self is SGLANG and config.architecture == "dspark":
+            is_scaled = pairing.family in SCALED_IN_SGLANG
+        return config.hidden_size**0.5 if is_scaled and not config.own_embedding else 1.0
+
+    def reads_mask_file(self, config: DraftConfig) -> bool:
+        return self.format != "gguf" and config.architecture != "dspark"
 
     def serves(self, format: str, pairing: Pairing) -> bool:
         """Whether a draft in this format needs no further export."""
+        config = pairing.config
         if format == self.format:
             return True
-        is_scaled = pairing.config.input_embedding_scale != 1 or self.embedding_scale(pairing) != 1
+        if config.own_mask and not self.reads_mask_file(config):
+            return False
+        # Engines apply it only before a selector. Without a head it changes no greedy guess.
+        if config.architecture == "dspark" and config.output_multiplier != 1:
+            return False
+        is_scaled = config.input_embedding_scale != 1 or self.embedding_scale(pairing) != 1
+        if self is SGLANG and format == "speculators":
+            return config.architecture == "dspark" and not is_scaled
         return format in self.takes and not is_scaled
 
 
-def no_objections(config: DraftConfig) -> Iterator[str]:
-    yield from ()
+def markov_objections(config: DraftConfig) -> Iterator[str]:
+    if isinstance(config.head, MarkovConfig) and config.head.kind != "vanilla":
+        yield f"markov_head_type is {config.head.kind}, and it runs only vanilla"
+
+
+def sglang_objections(config: DraftConfig) -> Iterator[str]:
+    if config.draft_vocab_size:
+        yield "draft_vocab_size is less than the target's, and it reads no d2t"
+    if config.own_embedding:
+        yield "the draft has an embed_tokens of its own, and it would use the target's"
+    if config.own_lm_head and config.head:
+        yield "the draft has an lm_head of its own, and it would use the target's"
+    if config.own_mask and config.architecture == "dspark":
+        yield "it reads no mask_embedding.pt for a DSpark draft"
+    if config.rope_parameters.get("attention_factor") is not None:
+        yield "rope_parameters has an attention_factor, which it does not read"
 
 
 def llama_cpp_objections(config: DraftConfig) -> Iterator[str]:
+    yield from markov_objections(config)
     count = config.head.top_k if isinstance(config.head, SelectorConfig) else 0
     if config.hidden_size < count * (count + 1):
         yield f"a selector_top_k of {count} needs a hidden_size of {count * (count + 1)}"
@@ -93,7 +139,20 @@ def speculators_objection(config: DraftConfig) -> str | None:
         return "final_logit_softcapping is set, and the format has no such key"
     if config.is_causal and not all(config.windows):
         return "is_causal is set, and the format's full layers attend both ways"
+    if config.architecture != "dspark" and len(set(config.causal_layers())) > 1:
+        return "is_causal differs between layers, and in this format it would make all causal"
+    if config.own_embedding or (config.own_lm_head and not config.draft_vocab_size):
+        return "the draft has an embed_tokens or lm_head of its own, and the format the target's"
+    if config.own_mask:
+        return "the draft has a mask_embedding.pt, and the format has no such file"
+    if has_late_state(config):
+        return "an rnn head's state would start at the anchor in this format, and after it here"
     return None
+
+
+def method(config: DraftConfig) -> str:
+    """Engines serve DFlash2 under DFlash's name."""
+    return "dspark" if config.architecture == "dspark" else "dflash"
 
 
 def as_argument(path: str) -> str:
@@ -107,28 +166,36 @@ def at_revision(pairing: Pairing) -> list[str]:
 
 def vllm_command(pairing: Pairing, draft: str) -> list[str]:
     words = ["vllm", "serve", pairing.target, *at_revision(pairing)]
-    if pairing.family in SCALED_IN_VLLM:
+    if pairing.family in BY_TRANSFORMERS_IN_VLLM:
         words += ["--model-impl", "transformers"]
-    words += ["--spec-method", "dflash", "--spec-model", draft]
+    words += ["--spec-method", method(pairing.config), "--spec-model", draft]
     return [*words, "--spec-tokens", str(pairing.config.guesses)]
 
 
 def sglang_command(pairing: Pairing, draft: str) -> list[str]:
+    config = pairing.config
     words = ["python", "-m", "sglang.launch_server", "--model-path", pairing.target]
-    words += [*at_revision(pairing), "--enable-metrics", "--speculative-algorithm", "DFLASH"]
+    words += [*at_revision(pairing), "--enable-metrics"]
+    words += ["--speculative-algorithm", method(config).upper()]
     words += ["--speculative-draft-model-path", draft]
-    return [*words, "--speculative-num-draft-tokens", str(1 + pairing.config.guesses)]
+    if config.architecture == "dspark":  # it would take block_size for the count of guesses
+        return [*words, "--speculative-dspark-block-size", str(config.guesses)]
+    return [*words, "--speculative-num-draft-tokens", str(1 + config.guesses)]
 
 
 def llama_cpp_command(pairing: Pairing, draft: str) -> list[str]:
+    config = pairing.config
     words = ["llama-server", "-m", TARGET_GGUF, "--metrics", "-md", draft]
-    guesses = str(pairing.config.guesses)
-    return [*words, "--spec-type", "draft-dflash", "--spec-draft-n-max", guesses]
+    words += ["--spec-type", f"draft-{method(config)}"]
+    return [*words, "--spec-draft-n-max", str(config.guesses)]
 
 
 def llama_cpp_cpu_command(pairing: Pairing, draft: str) -> list[str]:
+    """A DSpark draft's probability comes from its confidence head."""
     config = pairing.config.with_guesses(min(CPU_GUESSES, pairing.config.guesses))
     words = llama_cpp_command(replace(pairing, config=config), draft)
+    if isinstance(config.head, MarkovConfig) and not config.head.confidence:
+        return words
     return [*words, "--spec-draft-p-min", str(CPU_LEAST_PROBABILITY)]
 
 
@@ -143,7 +210,7 @@ VLLM = ServingEngine(
     format="vllm",
     takes=("draft", "sglang", "speculators", "fp8", "nvfp4"),
     closed_families=("gpt2",),
-    own_objections=no_objections,
+    own_objections=markov_objections,
     command=vllm_command,
 )
 SGLANG = ServingEngine(
@@ -151,17 +218,17 @@ SGLANG = ServingEngine(
     least_version="1.0.1, the oldest that was checked",
     format="sglang",
     takes=("draft", "vllm", "fp8", "nvfp4"),
-    closed_families=OLDER_FAMILIES,
-    own_objections=no_objections,
+    closed_families=(*CLOSED_OUTSIDE_VLLM, "minimax_m2", "granite"),
+    own_objections=sglang_objections,
     command=sglang_command,
-    samples_selector=True,
+    samples_heads=True,
 )
 LLAMA_CPP = ServingEngine(
     title="llama.cpp",
     least_version="commit f5e6915c2, the oldest that was checked; build 9222 is too old",
     format="gguf",
     takes=(),
-    closed_families=OLDER_FAMILIES,
+    closed_families=(*CLOSED_OUTSIDE_VLLM, "qwen3_vl_moe_text", "deepseek_v3", "phi3"),
     own_objections=llama_cpp_objections,
     command=llama_cpp_command,
 )

@@ -1,4 +1,4 @@
-"""A draft as llama.cpp's `dflash` architecture."""
+"""A draft as llama.cpp's `dflash` architecture, which DFlash2 and DSpark share."""
 
 import json
 from functools import lru_cache
@@ -8,11 +8,15 @@ from typing import Any
 import gguf
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from blockdraft.draft.config import MarkovConfig
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError, first_line
 from blockdraft.files import atomic
+from blockdraft.formats import tables
 from blockdraft.formats.dflash import CLASS_NAMES, DFLASH2_KEYS, config_to_json, stored_tensors
+from blockdraft.formats.dspark import CONFIDENCE
 
 ARCHITECTURE = "dflash"
 OWN_KEY = "blockdraft.json"  # what a folder holds beside the draft
@@ -42,6 +46,15 @@ ROPE_KEYS = {
     "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
 }
+# Keys by which llama.cpp would compute another network.
+FOREIGN_KEYS = (
+    "attention.scale",
+    "attention.rope_pattern",
+    "attention.kv_lora_rank",
+    "hyper_connection.count",
+)
+HEAD_ROWS = "output.weight"  # an LM head of the draft's own
+HEAD_TOKENS = "d2t"  # its rows' token ids, where a folder has offsets
 TENSORS = {
     "fc.weight": "fc.weight",
     "hidden_norm.weight": "enc.output_norm.weight",
@@ -49,6 +62,14 @@ TENSORS = {
     "candidate_selector.predecessor_codebook": "selector_predecessor.weight",
     "candidate_selector.successor_codebook": "selector_successor.weight",
     "candidate_selector.hidden_projection.weight": "selector_hidden.weight",
+    "markov_head.markov_w1.weight": "markov_w1.weight",
+    "markov_head.markov_w2.weight": "markov_w2.weight",
+    "markov_head.joint_proj.weight": "joint_proj.weight",
+    "markov_head.joint_proj.bias": "joint_proj.bias",
+    CONFIDENCE: "conf_proj.weight",
+    "confidence_head.proj.bias": "conf_proj.bias",
+    tables.EMBEDDING: "token_embd.weight",
+    tables.LM_HEAD: HEAD_ROWS,
 }
 LAYER_TENSORS = {
     "input_layernorm.weight": "attn_norm.weight",
@@ -67,7 +88,6 @@ F32 = gguf.GGMLQuantizationType.F32
 I64 = gguf.GGMLQuantizationType.I64
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 Q8_0_BLOCK, _ = gguf.GGML_QUANT_SIZES[Q8_0]
-HEAD_ROWS, HEAD_TOKENS = "output.weight", "d2t"  # an LM head of the draft's own
 
 
 def tensor_names(layers: int) -> dict[str, str]:
@@ -96,6 +116,9 @@ def metadata(draft: Draft, has_mrope: bool) -> dict[str, Any]:
     values["attention.value_length"] = config.head_dim
     values["attention.causal"] = any(config.causal_layers())
     values["target_layers"] = [tap + 1 for tap in config.target_layer_ids]
+    if isinstance(config.head, MarkovConfig):
+        values["sample_from_anchor"] = config.sample_from_anchor
+        values["has_confidence_head"] = config.head.confidence is not None
     if any(config.windows):
         values["attention.sliding_window_pattern"] = [bool(window) for window in config.windows]
     if has_mrope:  # the target's positions have four parts, and the draft rotates by the first
@@ -129,9 +152,21 @@ def stored_type(name: str, tensor: Tensor, compact: bool) -> gguf.GGMLQuantizati
     if not compact:
         return BF16 if tensor.dtype == torch.bfloat16 else F32
     # llama.cpp rounds a matrix's input to its type, and features have outliers that need bf16.
-    if name == "fc.weight" or tensor.shape[1] % Q8_0_BLOCK:
+    if name in ("fc.weight", TENSORS[CONFIDENCE]) or tensor.shape[1] % Q8_0_BLOCK:
         return BF16
     return Q8_0
+
+
+def written_tensors(draft: Draft) -> dict[str, Tensor]:
+    """All but `d2t`, under llama.cpp's names."""
+    tensors = stored_tensors(draft)
+    tensors.pop("d2t", None)
+    head = draft.config.head
+    if isinstance(head, MarkovConfig) and head.confidence == "hidden":
+        # llama.cpp's confidence head always reads the token before too.
+        tensors[CONFIDENCE] = pad(tensors[CONFIDENCE], (0, head.rank))
+    names = tensor_names(len(draft.layers))
+    return {names[name]: tensor for name, tensor in tensors.items()}
 
 
 def write(
@@ -148,10 +183,15 @@ def write(
     own = own | {"shortlist": draft.shortlist}
     if compact:
         own["compact"] = True
-    names = tensor_names(len(draft.layers))
-    tensors = {names[name]: tensor for name, tensor in stored_tensors(draft).items()}
+    if draft.config.own_lm_head:
+        own["has_lm_head"] = True
+    if isinstance(head := draft.config.head, MarkovConfig) and head.confidence == "hidden":
+        own["confidence_head_with_markov"] = False
+    tensors = written_tensors(draft)
+    head_tokens = None if draft.d2t is None else tables.vocabulary(draft)
     if head_rows is not None:
         tensors[HEAD_ROWS] = head_rows
+        head_tokens = torch.tensor(draft.shortlist)
     with atomic(path) as scratch:
         writer = gguf.GGUFWriter(scratch, ARCHITECTURE)
         for key, value in metadata(draft, has_mrope).items():
@@ -167,8 +207,8 @@ def write(
             kind = stored_type(name, tensor, compact)
             values = gguf.quants.quantize(tensor.float().numpy(), kind)
             writer.add_tensor(name, values, raw_dtype=kind)
-        if head_rows is not None:
-            writer.add_tensor(HEAD_TOKENS, torch.tensor(draft.shortlist).numpy())
+        if head_tokens is not None:
+            writer.add_tensor(HEAD_TOKENS, head_tokens.numpy())
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -209,9 +249,26 @@ def is_export(path: Path) -> bool:
         types = {tensor.tensor_type for tensor in reader.tensors}
         if OWN_KEY not in reader.fields:
             return False
-        return types <= {BF16, F32} or (types <= {BF16, F32, Q8_0, I64} and is_compact(path))
+        return types <= {BF16, F32, I64} or (types <= {BF16, F32, Q8_0, I64} and is_compact(path))
     except InputError:
         return False
+
+
+def part_keys(path: Path) -> dict[str, Any]:
+    """What llama.cpp learns from the tensors that a file has."""
+    shapes = {each.name: each.shape.tolist() for each in opened(path).tensors}  # [in, out]
+    keys: dict[str, Any] = {
+        "has_embed_tokens": TENSORS[tables.EMBEDDING] in shapes,
+        "has_lm_head": HEAD_ROWS in shapes,
+        "draft_vocab_size": shapes[HEAD_TOKENS][0] if HEAD_TOKENS in shapes else None,
+    }
+    if "markov_w1.weight" in shapes:
+        keys["architectures"] = [CLASS_NAMES["dspark"]]
+        keys["markov_rank"] = shapes["markov_w1.weight"][0]
+        keys["markov_head_type"] = "rnn" if "joint_proj.weight" in shapes else "vanilla"
+        keys["enable_confidence_head"] = TENSORS[CONFIDENCE] in shapes
+        keys["confidence_head_with_markov"] = True
+    return keys
 
 
 def read_keys(path: Path) -> dict[str, Any]:
@@ -228,6 +285,13 @@ def read_keys(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} holds a {kind} model. Name a DFlash draft with its vocabulary.")
     keys = {ours: get(theirs) for ours, theirs in KEYS.items() if get(theirs) is not None}
     rope = {ours: get(theirs) for ours, theirs in ROPE_KEYS.items() if get(theirs) is not None}
+    for name in stored:
+        key = name.removeprefix(f"{ARCHITECTURE}.")
+        is_rope = key.startswith("rope.scaling.") and key != "rope.scaling.finetuned"
+        if key in FOREIGN_KEYS or (is_rope and key not in ROPE_KEYS.values()):
+            raise InputError(
+                f"{path} has {name}, which blockdraft does not apply. Use a draft without it."
+            )
     pattern = get("attention.sliding_window_pattern") or [False] * keys.get("num_hidden_layers", 0)
     if (rotated := get("rope.dimension_count")) and "head_dim" in keys:
         keys["partial_rotary_factor"] = rotated / keys["head_dim"]
@@ -242,22 +306,31 @@ def read_keys(path: Path) -> dict[str, Any]:
         "target_layer_ids": [tap - 1 for tap in get("target_layers") or ()] or None,
         "sample_from_anchor": get("sample_from_anchor"),
     }
+    keys |= part_keys(path)
     try:
-        return keys | json.loads(get(OWN_KEY, prefix="") or "{}")
+        own = {**json.loads(get(OWN_KEY, prefix="") or "{}")}
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged at {OWN_KEY}. Restore the file.") from error
+    if own.get("compact") and not own.get("has_lm_head"):  # its head is a part of the target's
+        keys |= {"has_lm_head": False, "draft_vocab_size": None}
+    return keys | own
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Quantized tensors are dequantized."""
+    keys = read_keys(path)
     stored = opened(path).tensors
-    if is_compact(path):  # its head is a part of the target's
+    if not keys["has_lm_head"]:
         stored = [each for each in stored if each.name not in (HEAD_ROWS, HEAD_TOKENS)]
     names = {theirs: ours for ours, theirs in tensor_names(len(stored)).items()}
     matrix_types = {each.tensor_type for each in stored if len(each.shape) == 2}
     dtype = torch.bfloat16 if matrix_types == {BF16} else torch.float32
     tensors = {}
     for each in stored:
+        if each.name == HEAD_TOKENS:
+            tokens = torch.tensor(each.data).flatten()
+            tensors["d2t"] = tokens - torch.arange(len(tokens))
+            continue
         try:
             values = gguf.quants.dequantize(each.data, each.tensor_type)
         except NotImplementedError as error:
@@ -265,4 +338,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
                 f"{path} holds {each.name} as {each.tensor_type.name}. Use a draft in bf16."
             ) from error
         tensors[names.get(each.name, each.name)] = torch.tensor(values).to(dtype)
+    if CONFIDENCE in tensors:
+        weight = tensors[CONFIDENCE].reshape(1, -1)
+        width = None if keys.get("confidence_head_with_markov") else keys.get("hidden_size")
+        tensors[CONFIDENCE] = weight[:, :width].contiguous()
     return tensors

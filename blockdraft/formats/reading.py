@@ -11,6 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 
+from blockdraft.console import note
 from blockdraft.draft.config import DraftConfig, MarkovConfig
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError, first_line
@@ -196,6 +197,11 @@ def load_draft(name: str, option: str = "--draft", allow_pickle: bool = False) -
             tensors = dequantized(read_tensors(location), torch.bfloat16)
             shortlist_path = find(location, SHORTLIST)
         shortlist = read_json(shortlist_path).get("tokens") if shortlist_path else None
+    if speculators.KIND in stored and speculators.has_late_state(config):
+        note(
+            f"speculators trained the rnn head of {name} from the anchor on. It runs here as in "
+            "SGLang, from the first guess on, so expect less acceptance until you adapt it."
+        )
     tensors = needed_tensors(tensors, config, name)
     if config.own_mask:
         with explained_damage(path):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from blockdraft.draft.config import DraftConfig
+from blockdraft.draft.config import DraftConfig, MarkovConfig
 from blockdraft.draft.network import Draft
 from blockdraft.errors import InputError
 from blockdraft.formats import dspark, tables
@@ -68,6 +68,13 @@ def tensors(draft: Draft) -> dict[str, Tensor]:
     tokens = tables.vocabulary(draft).sort().values
     tables.reduce_vocabulary(draft, tokens, draft.lm_head.weight)
     return stored_tensors(draft) | {"t2d": tables.token_mask(tokens, draft.config.vocab_size)}
+
+
+def has_late_state(config: DraftConfig) -> bool:
+    """Whether an rnn head starts a slot later in SGLang and here than in speculators' own model,
+    which also steps it on an anchor that guesses nothing."""
+    is_rnn = isinstance(config.head, MarkovConfig) and config.head.kind == "rnn"
+    return is_rnn and not config.sample_from_anchor
 
 
 def verifier(stored: dict[str, Any]) -> str | None:

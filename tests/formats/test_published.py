@@ -11,9 +11,8 @@ from blockdraft.errors import InputError
 from blockdraft.formats.dflash import Origin, config_from_json, config_to_json, save_draft
 from blockdraft.formats.reading import load_draft, read_config
 from tests import tiny
+from tests.formats.drafts import DSPARK, REDUCED
 
-DSPARK = {"architecture": "dspark"}
-REDUCED = {"own_lm_head": True, "draft_vocab_size": 100}
 SHAPES = {
     "dspark": DSPARK,
     "bonus anchor": DSPARK | {"sample_from_anchor": False, "windows": (5, 5)},
