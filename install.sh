@@ -44,6 +44,10 @@ if [ "${1:-}" = --dev ]; then
     # Their loaders check the exports, in processes of their own. SGLang has wheels for Linux only.
     install --no-deps --upgrade --target "$venv/reference" "speculators==0.9.0"
     [ "$(uname)" != Linux ] || install --no-deps --upgrade --target "$venv/reference" "sglang==1.0.1"
+    # llama.cpp's converter, which needs no build, and the one package that only it imports.
+    install --no-deps --upgrade --target "$venv/reference" "sentencepiece>=0.2,<0.3"
+    "$source/.ci/unpack-llama-cpp" "$python" "$venv/reference/llama.cpp" \
+        convert_hf_to_gguf.py conversion gguf-py
 else
     install "$source"
 fi
