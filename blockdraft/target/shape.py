@@ -9,6 +9,8 @@ from blockdraft.errors import InputError
 HYBRID_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention")
 GROUPED_KV_HEADS = 8  # as most models with grouped heads have
+CHOOSE_ANOTHER = "Choose one of the families in docs/targets.md."
+USE_A_SERVER = "To train for it through vLLM or SGLang, add --server and --features server."
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,17 @@ class TargetShape:
     @classmethod
     def of(cls, name: str, config: Any) -> "TargetShape":
         """Of a target that the adapter is to run."""
+        shape = cls.read(name, config)
         if reason := objection(config):
             raise unsupported(name, f"{reason} (model_type {config.model_type})")
-        return cls.read(name, config)
+        return shape
 
     @classmethod
     def read(cls, name: str, config: Any) -> "TargetShape":
         """Of any decoder, whether or not the adapter can run its layers."""
         if not is_decoder(config):
-            raise unsupported(name, f"it is no plain decoder (model_type {config.model_type})")
+            reason = f"it is no plain decoder (model_type {config.model_type})"
+            raise unsupported(name, reason, CHOOSE_ANOTHER)
         text = config.get_text_config()
         layers = layer_configs(text)
         first = layers[0]
@@ -172,9 +176,7 @@ def is_decoder(config: Any) -> bool:
 
 
 def objection(config: Any) -> str | None:
-    """Why the adapter cannot run a model, as far as its config shows."""
-    if not is_decoder(config):
-        return "it is no plain decoder"
+    """Why the adapter cannot run a decoder, as far as its config shows."""
     text = config.get_text_config()
     kinds = set(layer_kinds(text))
     if text.model_type in HYBRID_FAMILIES and "full_attention" in kinds:
@@ -188,8 +190,5 @@ def objection(config: Any) -> str | None:
     return None
 
 
-def unsupported(name: str, reason: str) -> InputError:
-    return InputError(
-        f"The target {name} is not supported: {reason}. "
-        "Choose one of the families in docs/targets.md."
-    )
+def unsupported(name: str, reason: str, advice: str = USE_A_SERVER) -> InputError:
+    return InputError(f"The target {name} is not supported: {reason}. {advice}")

@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from blockdraft.errors import InputError
-from blockdraft.target.shape import unsupported
+from blockdraft.target.shape import CHOOSE_ANOTHER, USE_A_SERVER, unsupported
 
 # These are published with code of their own, but their text model is DeepSeek-V3's.
 LIKE_DEEPSEEK_V3 = ("kimi_k2", "kimi_vl")
@@ -35,8 +35,8 @@ def read_config(name: str, location: str) -> Any:
             return as_deepseek_v3(stated)
         raise InputError(
             f"The target {name} has the model_type {model_type}, which this release of "
-            "transformers lacks, and a model's own code is never run. Upgrade transformers, "
-            "or choose one of the families in docs/targets.md."
+            "transformers lacks, and a model's own code is never run. Upgrade transformers if it "
+            f"is new. {USE_A_SERVER}"
         )
     return AutoConfig.from_pretrained(location, trust_remote_code=False)
 
@@ -59,7 +59,8 @@ def auto_class(name: str, config: Any) -> Any:
         return AutoModelForCausalLM
     if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return AutoModelForImageTextToText
-    raise unsupported(name, f"it is no causal language model (model_type {config.model_type})")
+    reason = f"it is no causal language model (model_type {config.model_type})"
+    raise unsupported(name, reason, CHOOSE_ANOTHER)
 
 
 def empty_model(name: str, config: Any) -> Any:

@@ -54,7 +54,9 @@ def test_another_target_is_refused_by_name_from_its_config(family, changes, cli,
     AutoConfig.for_model(family, **sizes | changes).save_pretrained(tmp_path / "target")
     tiny.tokenizer().save_pretrained(tmp_path / "target")
     flags = "--target", tmp_path / "target", "--data", prompts, "--out", tmp_path / "run"
-    assert f"(model_type {family})" in cli("run", *flags, status=2).err
+    said = cli("run", *flags, status=2).err
+    assert f"(model_type {family})" in said
+    assert ("--features server" in said) == (family not in ("mamba", "t5", "distilbert"))
 
 
 def test_a_target_that_needs_its_own_code_is_refused_by_name(cli, prompts, tmp_path):
