@@ -109,14 +109,25 @@ def read_config(path: str, command: str) -> dict[str, Any]:
 def file_defaults(command: str, flags: Namespace) -> dict[str, Any]:
     """The settings of --config that apply beside these flags."""
     stored = read_config(flags.config, command)
-    if command == "eval" and any(flags[key] or key in stored for key in ("draft", "run")):
-        # In a file that commands share, these are for prepare.
-        stored.pop("server", None)
+    # In a file that commands share, the server and the batch size are for prepare.
+    is_local = command == "eval" and any(flags[key] or key in stored for key in ("draft", "run"))
+    if is_local:
         stored.pop("batch_size", None)
+    if (is_local or command in ("train", "compare")) and not takes_features(command, flags, stored):
+        stored.pop("server", None)
+    if command in ("eval", "compare") and not takes_features(command, flags, stored):
+        stored.pop("features", None)
     for name in REPEATED:
         if name in stored and flags[name]:
             del stored[name]  # or the flags would add to the file's list
     return stored
+
+
+def takes_features(command: str, flags: Namespace, stored: dict[str, Any]) -> bool:
+    """Whether the command is to get hidden states from a server."""
+    is_estimate = bool(flags.get("estimate") or stored.get("estimate"))
+    features = stored.get("features") if flags.features == "auto" else flags.features
+    return features == "server" and (command == "train" or is_estimate)
 
 
 def check_repeats(command: str, arguments: Sequence[str]) -> None:

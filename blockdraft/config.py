@@ -18,6 +18,7 @@ INSPECT_LIMIT = 3
 CHECK_LIMIT = 8  # prompts of each domain
 CHECK_TEMPERATURE = 0.8  # where the user's own sampling is greedy
 INIT_LEARNING_RATE_FACTOR = 0.5  # under --init and in later rounds, against a new draft
+AHEAD_GB = 2  # of features that one process has asked a server for, and not yet used
 
 LARGEST_FLOAT = 1e30  # so that minutes as seconds, or GB as bytes, are finite even in fp32
 
@@ -356,8 +357,8 @@ class PrepareSettings(Settings):
     )
     server: str | None = setting(
         None,
-        "get the answers from the vLLM or SGLang server at http://HOST:PORT; any key goes in "
-        "BLOCKDRAFT_API_KEY",
+        "get the answers, and with --features server the features, from the vLLM or SGLang "
+        "server at http://HOST:PORT; any key goes in BLOCKDRAFT_API_KEY",
         unset="the target runs in this process",
     )
     server_model: str | None = setting(
@@ -435,13 +436,29 @@ class DraftSettings(Settings):
 
 @dataclass(frozen=True)
 class FeatureSettings(Settings):
-    features: Literal["auto", "live", "cache"] = setting(
+    features: Literal["auto", "live", "cache", "server"] = setting(
         "auto",
         "where training gets the target's hidden states and logits: live runs the target at "
-        "each step, and cache stores them on disk; auto is live on a GPU, and caches what fits "
+        "each step, cache stores them on disk, and server asks --server, so that only the "
+        "target's embedding and head are loaded; auto is live on a GPU, and caches what fits "
         "on a CPU",
     )
-    cache_gb: float = setting(20.0, "the most disk space for the feature cache, in GB", least=0)
+    cache_gb: float = setting(
+        20.0,
+        "the most disk space for the feature cache, in GB; under --features server, a value "
+        f"below {AHEAD_GB} also bounds what each process asks for ahead",
+        least=0,
+    )
+    # Where a command has these two in another group, they are the same flags.
+    server: str | None = setting(
+        None,
+        "the vLLM or SGLang server of --features server, at http://HOST:PORT; any key goes in "
+        "BLOCKDRAFT_API_KEY",
+        unset="none",
+    )
+    server_model: str | None = setting(
+        None, "the target's name on --server", unset="the server's only model"
+    )
 
 
 @dataclass(frozen=True)
@@ -680,8 +697,8 @@ class EvalSettings(Settings):
     )
     server: str | None = setting(
         None,
-        "measure the vLLM, SGLang or llama.cpp server at http://HOST:PORT; any key goes in "
-        "BLOCKDRAFT_API_KEY",
+        "measure the vLLM, SGLang or llama.cpp server at http://HOST:PORT, or with --estimate "
+        "take the target's hidden states from it; any key goes in BLOCKDRAFT_API_KEY",
         unset="the target runs in this process",
     )
     server_model: str | None = setting(

@@ -42,7 +42,7 @@ TITLES: dict[type[Settings], str] = {
     config.DraftSettings: "Draft architecture",
     config.TrainSettings: "Training",
     config.QuantSettings: "Low-precision training",
-    config.FeatureSettings: "Feature cache",
+    config.FeatureSettings: "The target's hidden states",
     config.DeviceSettings: "Memory",
     config.TrackSettings: "Logging",
     config.GroupSettings: "Domains",
@@ -102,6 +102,12 @@ ESTIMATE_LENGTH = (
     f"the target's context length; with --estimate {config.DEFAULT_LENGTH}, or the draft's "
     "longest training sample if that is longer"
 )
+ESTIMATE_FEATURES = {
+    "features": "server takes the hidden states for --estimate from --server, as giving both of "
+    "those does; under any other value the target runs in this process",
+    "cache_gb": f"below {config.AHEAD_GB}, the most GB of hidden states that --estimate asks "
+    "--server for ahead",
+}
 UNUSED = "accepted, but has no effect on this command"
 
 COMMANDS = {
@@ -217,6 +223,7 @@ COMMANDS = {
             config.EvalSettings,
             config.ReportSettings,
             *DECODE,
+            config.FeatureSettings,
             config.DeviceSettings,
         ),
         defaults={
@@ -226,6 +233,7 @@ COMMANDS = {
             "tree_nodes": "the fastest size at each step; a chain with --engine, or with "
             "--verify rejection or tokenwise",
         },
+        texts=ESTIMATE_FEATURES,
     ),
     "compare": Command(
         summary="find the better of two drafts, on the same answers",
@@ -241,9 +249,10 @@ COMMANDS = {
             *MODEL,
             config.ColumnSettings,
             config.Sampling,
+            config.FeatureSettings,
         ),
         defaults={"max_length": ESTIMATE_LENGTH, "verify": "", "draft_temperature": ""},
-        texts={"verify": UNUSED, "draft_temperature": UNUSED},
+        texts={"verify": UNUSED, "draft_temperature": UNUSED, **ESTIMATE_FEATURES},
     ),
     "report": Command(
         summary="draw stored results side by side, as one HTML page",

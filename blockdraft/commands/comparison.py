@@ -1,7 +1,9 @@
 """`compare`: two drafts on the same answers."""
 
 from collections.abc import Set
+from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,9 +14,11 @@ from blockdraft.commands.evaluation import (
     refuse_unanswered,
     replayed_length,
 )
+from blockdraft.commands.server_features import load_served_models, takes_features
 from blockdraft.config import (
     DEFAULT_NEW_TOKENS,
     CompareSettings,
+    FeatureSettings,
     Options,
     PromptSettings,
     Sampling,
@@ -23,6 +27,8 @@ from blockdraft.config import (
     defaults_for,
 )
 from blockdraft.console import is_main_process, note, working
+from blockdraft.data.capture.connecting import connect
+from blockdraft.data.capture.features import ServerFeatures
 from blockdraft.data.shards import Sample
 from blockdraft.draft.config import check_shapes
 from blockdraft.draft.network import Draft
@@ -53,9 +59,11 @@ def compare(options: Options, started: float) -> int:
             "or with --run."
         )
     json = claim_json(selection.json, is_comparison, "result of compare")
-    read_config(settings.against, "--against")
-    with join_ranks():
-        results = measure(options, settings.against, read_prompts(selection, options))
+    if not takes_features(options, settings.estimate) and options[FeatureSettings].server:
+        raise InputError("compare takes only hidden states from --server. Add --estimate.")
+    read_config(settings.against, "--against", options[TargetSettings].allow_pickle)
+    with join_ranks(), ExitStack() as stack:
+        results = measure(options, settings.against, read_prompts(selection, options), stack)
     if is_main_process():
         print_comparison(results)
         if json:
@@ -63,7 +71,8 @@ def compare(options: Options, started: float) -> int:
     return NOT_WON if settings.gate and results["winner"] != "draft" else 0
 
 
-def measure(options: Options, against: str, prompts: Prompts) -> Comparison:
+def measure(options: Options, against: str, prompts: Prompts, stack: ExitStack) -> Comparison:
+    """The stack closes the server of --features, if there is one."""
     assert prompts.draft is not None
     is_estimate = options[CompareSettings].estimate
     if is_estimate:
@@ -84,6 +93,8 @@ def measure(options: Options, against: str, prompts: Prompts) -> Comparison:
         settings |= sampling_to_json(options[Sampling]) | {"max_new_tokens": tokens}
 
     replayers = [Replayer(each, models.target, has_trees=False) for each in (models.draft, other)]
+    if takes_features(options, is_estimate):
+        replayers = with_server(replayers, options[FeatureSettings], domains, stack)
     pairs = {}
     seen_counts = {}
     for name, samples in domains.items():
@@ -96,6 +107,20 @@ def measure(options: Options, against: str, prompts: Prompts) -> Comparison:
     return comparison(pairs, prompts.traffic, seen_counts, settings)
 
 
+def with_server(
+    replayers: list[Replayer],
+    settings: FeatureSettings,
+    domains: dict[str, list[Sample]],
+    stack: ExitStack,
+) -> list[Replayer]:
+    """One server gives the layers of both drafts."""
+    taps = [each.draft.config.target_layer_ids for each in replayers]
+    capture = stack.enter_context(connect(settings, replayers[0].target, chain(*taps)))
+    features = [ServerFeatures(capture, own, settings) for own in taps]
+    features[0].check_lengths(domains.values())
+    return [replace(each, features=own) for each, own in zip(replayers, features, strict=True)]
+
+
 def seen_by(draft: str, card: Card) -> Set[int]:
     if card.seen is None:
         note(f"{draft} has no record of its training prompts, so some of these may be among them.")
@@ -106,15 +131,25 @@ def load_both(options: Options, draft: str, against: str) -> tuple[Models, Draft
     """Also the settings that name them. The target and the chat template are those of `draft`."""
     asked = options[TargetSettings]
     limits = options[PromptSettings]
-    config, origin = read_config(against, "--against")
-    with working("Loading the models"):
-        other = load_draft(against, "--against")
-        settings: dict[str, Any] = draft_settings(draft, load_draft(draft))
-        settings["against"] = against
-        settings["against_checksum"] = draft_settings(against, other)["draft_checksum"]
-        models = Models.load(
-            draft, asked.target, asked.precision, limits.chat_template, limits.template_kwargs
-        )
+    config, origin = read_config(against, "--against", asked.allow_pickle)
+    other = load_draft(against, "--against", asked.allow_pickle)
+    own = load_draft(draft, allow_pickle=asked.allow_pickle)
+    settings: dict[str, Any] = draft_settings(draft, own)
+    del own  # the models load their own
+    settings["against"] = against
+    settings["against_checksum"] = draft_settings(against, other)["draft_checksum"]
+    if takes_features(options, options[CompareSettings].estimate):
+        models = load_served_models(options, draft)
+    else:
+        with working("Loading the models"):
+            models = Models.load(
+                draft,
+                asked.target,
+                asked.precision,
+                limits.chat_template,
+                limits.template_kwargs,
+                allow_pickle=asked.allow_pickle,
+            )
     target = models.target
     check_shapes(against, config, target.identity.name, target.shape)
     check_target_matches(against, origin, target)

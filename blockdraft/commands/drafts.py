@@ -39,6 +39,7 @@ def load_models(options: Options, draft: str | None, sharded: bool = False) -> M
             sharded,
             options[Speculation].generic,
             corpus=None if corpus is None else read_corpus(corpus),
+            allow_pickle=options[TargetSettings].allow_pickle,
         )
 
 
@@ -91,7 +92,13 @@ def export(options: Options, started: float) -> None:
     out = Path(settings.out).expanduser()
     card = card_with_history(settings.draft)
     exported = export_draft(
-        settings.draft, settings.format, out, settings.target, settings.compact, card
+        settings.draft,
+        settings.format,
+        out,
+        settings.target,
+        settings.compact,
+        card,
+        settings.allow_pickle,
     )
     shown = printable(settings.out)
     size = f"{exported.size / 1e6:.4g} MB"

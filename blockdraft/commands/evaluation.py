@@ -1,6 +1,7 @@
 """`eval`, `check` and `report`."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from blockdraft import ranks
 from blockdraft.commands.drafts import load_models, refuse_idle_corpus
 from blockdraft.commands.served import measure_server
+from blockdraft.commands.server_features import load_served_models, takes_features
 from blockdraft.config import (
     CHECK_LIMIT,
     DEFAULT_LENGTH,
@@ -16,6 +18,7 @@ from blockdraft.config import (
     ColumnSettings,
     DeviceSettings,
     EvalSettings,
+    FeatureSettings,
     Options,
     PageSettings,
     PromptSettings,
@@ -26,6 +29,8 @@ from blockdraft.config import (
     TargetSettings,
 )
 from blockdraft.console import is_main_process, note, printable
+from blockdraft.data.capture.connecting import connect
+from blockdraft.data.capture.features import ServerFeatures
 from blockdraft.errors import InputError
 from blockdraft.eval.evaluation import Evaluation, seeded_requests
 from blockdraft.eval.lossless import run_checks
@@ -60,6 +65,9 @@ def evaluate(options: Options, started: float) -> None:
             "eval needs a draft and prompts. Give --draft and --prompts, or --run. "
             "--server can stand for --draft."
         )
+    is_served = takes_features(options, settings.estimate)
+    if is_served and not (selection.draft or selection.run):
+        raise InputError("--estimate needs a local draft. Give --draft or --run.")
     if settings.concurrency and not settings.server:
         raise InputError("--concurrency is for a server. Add --server, or use --batch-size.")
     json = claim_json(selection.json, is_eval_results, "result of eval")
@@ -67,38 +75,48 @@ def evaluate(options: Options, started: float) -> None:
     if json and page and json.resolve() == page.resolve():
         raise InputError(f"--json and --html both name {json}. Give each a file of its own.")
 
-    with join_ranks():
+    measured = None if is_served else settings.server
+    with join_ranks(), ExitStack() as stack:
         prompts = read_prompts(selection, options)
-        if settings.server:
-            results = measure_server(options, settings.server, prompts)
+        if measured:
+            results = measure_server(options, measured, prompts)
         else:
-            results = measure_draft(options, prompts)
+            results = measure_draft(options, prompts, stack)
     if is_main_process():
         print_table(results)
-        save_results(results, settings.server or selection.draft or selection.run or "", json, page)
+        save_results(results, measured or selection.draft or selection.run or "", json, page)
 
 
-def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
+def measure_draft(options: Options, prompts: Prompts, stack: ExitStack) -> EvalResults:
+    """The stack closes the server of --features, if there is one."""
     settings = options[EvalSettings]
     sampling = options[Sampling]
     limits = options[PromptSettings]
     devices = options[DeviceSettings]
+    allow_pickle = options[TargetSettings].allow_pickle
     assert prompts.draft is not None
     if settings.estimate:
         refuse_unanswered(prompts)
     else:
         refuse_idle_corpus(options, settings.engine)
-    config, origin = read_config(prompts.draft)
+    config, origin = read_config(prompts.draft, allow_pickle=allow_pickle)
     guesses = settings.draft_tokens or config.guesses
     if guesses > config.guesses:
         raise InputError(f"--draft-tokens must be at most {config.guesses} for this draft.")
     if settings.engine:
         sampling = ENGINES[settings.engine].sampling(sampling, config)
-    if target := options[TargetSettings].target or (origin and origin.target.name):
-        Estimate.of_target(target, options[TargetSettings].precision, devices, 0).check()
 
     card = card_with_history(prompts.draft)
-    models = load_models(options, prompts.draft, devices.shard_target)
+    features = None
+    if takes_features(options, settings.estimate):
+        models = load_served_models(options, prompts.draft)
+        taps = config.target_layer_ids
+        capture = stack.enter_context(connect(options[FeatureSettings], models.target, taps))
+        features = ServerFeatures(capture, taps, options[FeatureSettings])
+    else:
+        if target := options[TargetSettings].target or (origin and origin.target.name):
+            Estimate.of_target(target, options[TargetSettings].precision, devices, 0).check()
+        models = load_models(options, prompts.draft, devices.shard_target)
     assert models.draft is not None
     models.draft.config = config.with_guesses(guesses)  # serving engines shorten the block too
     default_length = replayed_length([card]) if settings.estimate else None
@@ -116,11 +134,14 @@ def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
         seen=card.seen,
         traffic=prompts.traffic,
         run_corpus=None if models.corpus else own_corpus(prompts.draft),
+        features=features,
     )
     if settings.estimate:
         if sampling.temperature or settings.batch_size or settings.engine:
             note("--estimate replays greedy guesses, whatever the sampling, batch or engine.")
         answers = prompts.answered(models.chat, max_length, models.target.stop_ids)
+        if features is not None:
+            features.check_lengths(answers.values())
         results = evaluation.estimate(answers)
     else:
         prompts.logged.warn_if_ignored(sampling, evaluation.max_new_tokens)
@@ -129,7 +150,8 @@ def measure_draft(options: Options, prompts: Prompts) -> EvalResults:
     draft = Path(prompts.draft).expanduser()
     if RunFolder(draft.parent).draft == draft:
         add_curves(results, draft.parent)
-    results["settings"] |= draft_settings(prompts.draft, load_draft(prompts.draft))
+    stored = load_draft(prompts.draft, allow_pickle=allow_pickle)
+    results["settings"] |= draft_settings(prompts.draft, stored)
     results["verdict"] = judge(results, card).to_json()
     warn_of_seen_prompts(results, card)
     return results

@@ -25,7 +25,7 @@ from blockdraft.formats.reading import read_config
 from blockdraft.inference.models import chat_for
 from blockdraft.sources.example import Example
 from blockdraft.target.chat import Chat, with_text_arguments
-from blockdraft.target.loading import load_shape
+from blockdraft.target.served import served_shape
 
 Fields = dict[str, Any]  # of one request
 
@@ -84,8 +84,8 @@ def check_flags(options: Options) -> None:
     for flag, value in local_flags.items():
         if value is not None:
             raise InputError(f"A server has its own {flag}. Remove it, or --server.")
-    if settings.estimate or options[ReportSettings].show_answers:
-        raise InputError("--estimate and --show-answers need a local draft. Remove --server.")
+    if options[ReportSettings].show_answers:
+        raise InputError("--show-answers needs a local draft. Remove --server.")
     if options[Speculation].corpus is not None:
         raise InputError("A server cannot use --corpus. Remove it, or --server.")
     if ranks.count() > 1:
@@ -97,7 +97,8 @@ def prompt_fields(
 ) -> tuple[Chat | None, dict[str, list[Fields]]]:
     """Token ids, exactly as our own eval decodes them, if the target is known. Else messages."""
     asked = options[PromptSettings]
-    origin = read_config(prompts.draft)[1] if prompts.draft else None
+    allow_pickle = options[TargetSettings].allow_pickle
+    origin = read_config(prompts.draft, allow_pickle=allow_pickle)[1] if prompts.draft else None
     target = options[TargetSettings].target or (origin.target.name if origin else None)
     if target is None:
         if asked.chat_template or asked.max_length or prompts.held_out:
@@ -108,7 +109,7 @@ def prompt_fields(
         }
 
     chat = chat_for(target, origin, asked.chat_template, asked.template_kwargs)
-    context_limit = load_shape(target).context_limit
+    context_limit = served_shape(target).context_limit
     max_length = min(context_limit, asked.max_length or context_limit)
 
     def as_ids(ids: list[int]) -> Fields:

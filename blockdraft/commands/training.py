@@ -39,7 +39,10 @@ def run(options: Options, started: float) -> None:
     if is_main_process():
         print_table(results)
         draft = shlex.quote(as_argument(str(job.folder.draft)))
-        note(f"Try it: blockdraft generate --draft {draft} PROMPT")
+        if job.flags.has_served_target:
+            note(f"To serve it: blockdraft export --draft {draft} --format vllm --out FOLDER")
+        else:
+            note(f"Try it: blockdraft generate --draft {draft} PROMPT")
 
 
 def prepare(options: Options, started: float) -> None:

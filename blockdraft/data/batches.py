@@ -1,6 +1,6 @@
 """Anchor batches. What a step trains on follows from the seed and the step, never the rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from blockdraft import ranks
 from blockdraft.data.domains import Mixture
-from blockdraft.data.features import Features
+from blockdraft.data.features import Features, Wanted
 from blockdraft.data.shards import Sample
 from blockdraft.devices import send
 from blockdraft.draft.masks import Packing
@@ -165,14 +165,25 @@ def collate(
     return Batch.stack(fetch(items, features, guesses, future_channels), features.target.device)
 
 
+def fetched_items(items: Sequence[Anchored]) -> list[Anchored]:
+    """A rank with nothing to do still makes the pass, on an anchor that trains nothing."""
+    padding = Anchored(Sample(torch.tensor([0, 0]), 1), torch.tensor([1]))
+    return [item for item in items if len(item.anchors)] or [padding]
+
+
+def wanted_by(groups: Iterable[Sequence[Anchored]], guesses: int) -> Iterator[Wanted]:
+    """What `fetch` will ask for, if it is given these in turn."""
+    for group in groups:
+        for item in fetched_items(group):
+            positions, _ = item.logit_positions(guesses)
+            yield item.sample, positions.unique()
+
+
 def fetch(
     items: Sequence[Anchored], features: Features, guesses: int, future_channels: int = 0
 ) -> list[Batch]:
     """Each sample's tensors, to be stacked or packed."""
-    # A rank with nothing to do still makes the pass, on an anchor that trains nothing.
-    padding = Anchored(Sample(torch.tensor([0, 0]), 1), torch.tensor([1]))
-    items = [item for item in items if len(item.anchors)] or [padding]
-
+    items = fetched_items(items)
     wanted = []
     indices = []
     for item in items:

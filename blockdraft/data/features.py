@@ -1,7 +1,8 @@
 """The target's features for a sample: from a cache on disk, or from the target itself."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -23,6 +24,8 @@ VERSION = 1
 GB = 10**9
 SPARE_DISK = GB
 
+Wanted = tuple[Sample, Tensor]  # with the sorted positions at which logits are needed
+
 
 class Features:
     """A file is named for all that decides its content, so a stale one is never found.
@@ -43,10 +46,7 @@ class Features:
         self.settings = settings
         on_cpu = target.device.type == "cpu"
         self.cached = settings.features == "cache" or (settings.features == "auto" and on_cpu)
-        self.used = sum(path.stat().st_size for path in folders[0].glob("*.safetensors"))
-        existing = next(path for path in folders[0].resolve().parents if path.exists())
-        free = shutil.disk_usage(existing).free - SPARE_DISK
-        self.available = max(0, min(int(settings.cache_gb * GB) - self.used, free))
+        self.available = room_in(folders[0], settings.cache_gb) if folders else 0
         self.remaining_bytes = self.available // ranks.count()  # of this rank's share
         self.is_filling = self.cached and self.remaining_bytes > 0
 
@@ -98,7 +98,16 @@ class Features:
             path = self.put(sample, traces(self.target, [(sample.ids, positions)], self.taps)[0])
         return path
 
-    def get(self, wanted: Sequence[tuple[Sample, Tensor]]) -> list[Trace]:
+    def ahead(
+        self, upcoming: Iterable[Wanted], is_stopping: Callable[[], bool] = lambda: False
+    ) -> AbstractContextManager[None]:
+        """Within this block, `get` will be asked for these, in order. Only a server gains by it.
+
+        A long wait for it ends once `is_stopping`.
+        """
+        return nullcontext()
+
+    def get(self, wanted: Sequence[Wanted]) -> list[Trace]:
         """For each sample and its sorted positions: features up to the last, and logits at each."""
         found = [(sample, positions, self.fill(sample)) for sample, positions in wanted]
         missing = [(sample.ids, positions) for sample, positions, path in found if path is None]
@@ -123,6 +132,14 @@ class Features:
     def _name(self, sample: Sample) -> str:
         maker = VERSION, self.target.identity.digest, str(self.target.dtype), self.taps
         return f"{digest(maker, sample.ids.tolist(), sample.start)}.safetensors"
+
+
+def room_in(folder: Path, most_gb: float) -> int:
+    """The bytes that a cache may still take."""
+    used = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    existing = next(path for path in folder.resolve().parents if path.exists())
+    free = shutil.disk_usage(existing).free - SPARE_DISK
+    return max(0, min(int(most_gb * GB) - used, free))
 
 
 def read_trace(path: Path) -> Trace | None:

@@ -8,13 +8,14 @@ import json
 import multiprocessing
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from http import HTTPStatus
 from multiprocessing.pool import IMapIterator, ThreadPool
-from threading import Event, Lock
-from typing import Any
+from threading import Condition, Event, Lock
+from typing import Any, TypeVar
 
 import tenacity
 
@@ -33,6 +34,7 @@ ANSWER_SECONDS = 900
 GREETING_SECONDS = 30
 NOTE_SECONDS = 20  # between warnings of one fault, which many requests meet at once
 WAITING_SECONDS = 60
+CLOSING_SECONDS = 30
 SGLANG_MARGIN = 6  # tokens; it takes no prompt that comes closer to its context length
 BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 WRONG_ADDRESS_OR_KEY = (
@@ -42,6 +44,8 @@ WRONG_ADDRESS_OR_KEY = (
     HTTPStatus.PROXY_AUTHENTICATION_REQUIRED,
 )
 CHECK_LOG = "See the server's log."
+
+Reply = TypeVar("Reply")
 
 
 class Aborted(OSError):
@@ -74,7 +78,8 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(error, StatusError):
         is_busy = error.status in (HTTPStatus.REQUEST_TIMEOUT, *BUSY)
         return is_busy or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
-    return isinstance(error, OSError | ValueError)  # a lost connection, or broken JSON
+    # A lost connection, or broken JSON.
+    return isinstance(error, OSError | ValueError) and not isinstance(error, InputError)
 
 
 def retry_after(error: BaseException | None) -> float:
@@ -100,12 +105,37 @@ def smallest_request(body: dict[str, Any]) -> dict[str, Any]:
     return body | {"prompt": body["prompt"][:1], "max_tokens": 1}
 
 
+@dataclass
+class UnderWay:
+    """A count of requests that can be waited for."""
+
+    count: int = 0
+    changed: Condition = field(default_factory=Condition)
+
+    @contextmanager
+    def one(self) -> Iterator[None]:
+        with self.changed:
+            self.count += 1
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.count -= 1
+                self.changed.notify_all()
+
+    def end_within(self, seconds: float) -> bool:
+        with self.changed:
+            return self.changed.wait_for(lambda: self.count == 0, seconds)
+
+
 @dataclass(frozen=True)
 class Server:
     url: str
     given_up: Event = field(default_factory=Event)
     warned: dict[str, float] = field(default_factory=dict)  # when each fault was last told
     lock: Lock = field(default_factory=Lock)
+    under_way: UnderWay = field(default_factory=UnderWay)
+    after_answer: Callable[[dict[str, Any], Any], None] | None = None  # hears a body and its reply
 
     @classmethod
     def at(cls, url: str) -> "Server":
@@ -118,15 +148,7 @@ class Server:
 
     def model(self, asked: str | None, max_length: int) -> str:
         """The name that requests must carry. This also shows that the server is up."""
-        try:
-            listed = json.loads(send(f"{self.url}/models", None, GREETING_SECONDS))["data"]
-            models = {each["id"]: each for each in listed}
-            limits = {each["id"]: int(each.get("max_model_len") or max_length) for each in listed}
-        except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
-            raise InputError(
-                f"{self.url}/models gives no list of models: {first_line(error)}. "
-                f"Check --server, and {KEY_VARIABLE} if it needs a key."
-            ) from error
+        models, limits = self._models(max_length)
         name = asked
         if name is None and len(limits) == 1:
             name = next(iter(limits))
@@ -141,8 +163,24 @@ class Server:
             )
         return name
 
+    def engine(self, model: str) -> str:
+        """vLLM and SGLang each call themselves a model's owner."""
+        models, _ = self._models(0)
+        return str(models.get(model, {}).get("owned_by"))
+
     def complete(self, body: dict[str, Any]) -> Any:
-        """The reply, or `Unanswered`. It tries again for as long as the fault may pass."""
+        """The reply, or `Unanswered`."""
+        try:
+            return self.persist(partial(self._ask, body, ANSWER_SECONDS))
+        except InputError:
+            raise
+        except (OSError, ValueError) as error:
+            if isinstance(error, StatusError) and not is_transient(error):
+                return self._refused(error)
+            return self._failed(body, error)
+
+    def persist(self, ask: Callable[[], Reply]) -> Reply:
+        """Try again for as long as the fault may pass."""
         faults: Counter[type] = Counter()
 
         def is_last(attempt: tenacity.RetryCallState) -> bool:
@@ -162,12 +200,8 @@ class Server:
             sleep=self._pause,
             reraise=True,
         )
-        try:
-            return with_retries(self._ask, body, ANSWER_SECONDS)
-        except (OSError, ValueError) as error:
-            if isinstance(error, StatusError) and not is_transient(error):
-                return self._refused(error)
-            return self._failed(body, error)
+        with self.under_way.one():
+            return with_retries(ask)
 
     def complete_all(
         self, bodies: Iterable[dict[str, Any]], concurrency: int
@@ -188,12 +222,40 @@ class Server:
 
     def metrics(self) -> str:
         """The Prometheus page. Raises OSError if the server gives none."""
-        url = self.url.removesuffix("/v1") + "/metrics"
-        return send(url, None, GREETING_SECONDS).decode(errors="replace")
+        return self.send("metrics", None, GREETING_SECONDS).decode(errors="replace")
+
+    def send(self, route: str, body: dict[str, Any] | None, seconds: float) -> bytes:
+        """One attempt, at a route from the server's root."""
+        return send(f"{self.url.removesuffix('v1')}{route}", body, seconds)
+
+    def close(self) -> None:
+        """Retry no more, but let the requests under way end: a reply may name a file to delete."""
+        self.given_up.set()
+        if self.after_answer is None or self.under_way.end_within(1):
+            return
+        note(f"Waiting up to {CLOSING_SECONDS} s for the last replies, to delete their files.")
+        if not self.under_way.end_within(CLOSING_SECONDS):
+            note("Warning: the server may leave files for the requests that it has not answered.")
+
+    def _models(self, unstated_limit: int) -> tuple[dict[str, Any], dict[str, int]]:
+        """Each one's entry, and its context length."""
+        try:
+            listed = json.loads(send(f"{self.url}/models", None, GREETING_SECONDS))["data"]
+            limits = {
+                each["id"]: int(each.get("max_model_len") or unstated_limit) for each in listed
+            }
+            return {each["id"]: each for each in listed}, limits
+        except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
+            raise InputError(
+                f"{self.url}/models gives no list of models: {first_line(error)}. "
+                f"Check --server, and {KEY_VARIABLE} if it needs a key."
+            ) from error
 
     def _ask(self, body: dict[str, Any], seconds: float) -> Any:
         path = "chat/completions" if "messages" in body else "completions"
         reply = json.loads(send(f"{self.url}/{path}", body, seconds))
+        if self.after_answer is not None:
+            self.after_answer(body, reply)
         if (reason := first_choice(reply).get("finish_reason")) in ("abort", "error"):
             raise Aborted(f"its answer ends with finish_reason {reason}")
         return reply

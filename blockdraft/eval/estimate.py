@@ -1,5 +1,7 @@
 """Acceptance from answers that exist: one pass of the target each, and no decoding."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,7 +34,7 @@ class Replayer:
     draft: Draft
     target: Target
     corpus: Corpus | None = None  # for the trees
-    features: Features | None = None  # a run's, which may spare the target's pass
+    features: Features | None = None  # a run's cache or a server, in place of the target's pass
     has_trees: bool = True
 
     def estimate(self, name: str, samples: list[Sample]) -> list[Answered]:
@@ -68,7 +70,8 @@ class Replayer:
         own = ranks.share(range(len(samples)))
         replayed = {}
         proposer = self._proposer  # under a sharded target, all ranks must build it together
-        with self.target.with_dummy_forwards(), progress(label) as show:
+        traced = (samples[index] for index in own if known[index] is None or index < with_trees)
+        with self.target.with_dummy_forwards(), self._ahead(traced), progress(label) as show:
             for index in own:
                 trees = proposer if index < with_trees else None
                 replayed[index] = self._replay(samples[index], known[index], trees)
@@ -90,6 +93,11 @@ class Replayer:
             answered.baselines["lookup_tree"] = replay_trees(planner, sample, None)
             answered.baselines["draft_tree"] = replay_trees(planner, sample, lattices)
         return answered
+
+    def _ahead(self, samples: Iterable[Sample]) -> AbstractContextManager[None]:
+        if self.features is None:
+            return nullcontext()
+        return self.features.ahead((sample, probes_of(sample)) for sample in samples)
 
     def _trace(self, sample: Sample) -> Trace:
         probes = probes_of(sample)

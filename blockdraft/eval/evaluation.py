@@ -74,12 +74,15 @@ class Evaluation:
         return results
 
     def estimate(self, domains: dict[str, list[Sample]]) -> EvalResults:
-        answered = {name: self._replayer.estimate(name, each) for name, each in domains.items()}
+        answered = {name: self.replay(name, each) for name, each in domains.items()}
         return self.results(answered, {"estimate": True})
+
+    def replay(self, name: str, samples: list[Sample]) -> list[Answered]:
+        return self._replayer.estimate(name, samples)
 
     def replay_and_time(self, name: str, samples: list[Sample], budget: Budget) -> list[Answered]:
         """All answers are replayed. Their first prompts are then timed, while time is left."""
-        answered = self._replayer.estimate(name, samples)
+        answered = self.replay(name, samples)
         requests = self._requests([sample.prompt for sample in samples])
         for index, timed in time_prompts(name, self._engines, requests, budget).items():
             answered[index].timings = timed.timings

@@ -13,6 +13,7 @@ from blockdraft.formats.reading import locate_draft, read_config
 from blockdraft.run.folder import RunFolder
 from blockdraft.target.chat import Chat
 from blockdraft.target.loading import load_shape, load_tokenizer
+from blockdraft.target.served import served_shape
 from blockdraft.target.shape import TargetShape
 from blockdraft.train.checkpoint import Checkpoint
 
@@ -69,11 +70,11 @@ class InitialDraft:
     origin: Origin | None
 
     @classmethod
-    def read(cls, name: str, folder: RunFolder) -> "InitialDraft":
+    def read(cls, name: str, folder: RunFolder, allow_pickle: bool = False) -> "InitialDraft":
         located = locate_draft(name, "--init")
         if Path(located) == folder.draft.resolve():
             raise InputError(f"This run would overwrite its --init, {name}. Choose another --out.")
-        return cls(located, *read_config(name, "--init"))
+        return cls(located, *read_config(name, "--init", allow_pickle))
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class TargetFacts:
     chat: Chat  # with its own template
 
     @classmethod
-    def read(cls, name: str) -> "TargetFacts":
-        shape = load_shape(name)
+    def read(cls, name: str, is_served: bool = False) -> "TargetFacts":
+        shape = served_shape(name) if is_served else load_shape(name)
         tokenizer = load_tokenizer(name)
         return cls(name, shape, spare_token(tokenizer, shape.vocab_size), Chat(tokenizer))

@@ -19,13 +19,18 @@ from blockdraft.budget import Budget
 from blockdraft.config import (
     CodeSettings,
     DeviceSettings,
+    FeatureSettings,
     Options,
     PromptSettings,
     RunSettings,
     TargetSettings,
 )
 from blockdraft.console import note, working
+from blockdraft.data.capture.base import Capture
+from blockdraft.data.capture.connecting import connect
+from blockdraft.data.capture.features import ServerFeatures
 from blockdraft.data.domains import Domain
+from blockdraft.data.features import Features
 from blockdraft.errors import InputError
 from blockdraft.inference.models import check_target_matches
 from blockdraft.run.folder import RunFolder
@@ -38,6 +43,7 @@ from blockdraft.sources.reading import is_remote
 from blockdraft.target.adapter import Target
 from blockdraft.target.chat import read_template
 from blockdraft.target.loading import default_device, load_target
+from blockdraft.target.served import ServedTarget
 from blockdraft.train.launch import Launch
 
 LONGEST_WAIT = timedelta(hours=2)  # the other ranks wait while the first reads the sources
@@ -52,6 +58,7 @@ class Job:
     budget: Budget
     accelerator: Accelerator
     launch: Launch
+    stack: ExitStack  # which is closed when the job ends
 
     @property
     def options(self) -> Options:
@@ -62,6 +69,9 @@ class Job:
     def target(self) -> Target:
         """Loaded at its first use, which all ranks must make together."""
         precision = self.options[TargetSettings].precision
+        if self.flags.has_served_target:
+            with self.budget.paused(), working(f"Loading {self.plan.target} without its layers"):
+                return ServedTarget(self.plan.target, precision)
         with self.budget.paused(), working(f"Loading {self.plan.target}"):
             target = load_target(
                 self.plan.target, precision, self.options[DeviceSettings].shard_target
@@ -71,9 +81,31 @@ class Job:
         note(f"Target: {self.plan.target}, in {dtype} on {target.device.type}{parts}.")
         return target
 
+    @cached_property
+    def capture(self) -> Capture:
+        """The server of --features server. Its first use checks it, on all ranks together."""
+        target = self.target
+        taps = self.plan.config.target_layer_ids
+        with self.budget.paused():
+            return self.stack.enter_context(connect(self.options[FeatureSettings], target, taps))
+
+    def features(self, domains: list[Domain], is_read_only: bool = False) -> Features:
+        """For the draft of the plan, with the caches of this run and of its domains."""
+        settings = self.options[FeatureSettings]
+        taps = self.plan.config.target_layer_ids
+        if self.flags.has_served_target:
+            return ServerFeatures(self.capture, taps, settings)
+        caches = [self.folder.features, *(RunFolder.of_domain(each).features for each in domains)]
+        if is_read_only:
+            settings = replace(settings, cache_gb=0)
+        return Features(self.target, taps, caches, settings)
+
     def estimate(self, length: int) -> Estimate:
         precision = self.options[TargetSettings].precision
-        return Estimate.of_target(self.plan.target, precision, self.options[DeviceSettings], length)
+        devices = self.options[DeviceSettings]
+        if self.flags.has_served_target:
+            return Estimate.of_served_target(self.plan.target, precision, devices)
+        return Estimate.of_target(self.plan.target, precision, devices, length)
 
     def check_init(self) -> None:
         if self.plan.init is not None:
@@ -99,7 +131,10 @@ def open_job(options: Options, entries: list[str], budget: Budget) -> Iterator[J
     if has_bad_byte(str(folder.path)):  # neither Arrow nor safetensors can open such a path
         raise InputError(f"The name {settings.out} is not UTF-8. Give --out another folder.")
     flags = Flags(options, entries, budget.minutes)
-    init = None if settings.init is None else InitialDraft.read(settings.init, folder)
+    check_server_flags(flags)
+    init = None
+    if settings.init is not None:
+        init = InitialDraft.read(settings.init, folder, options[TargetSettings].allow_pickle)
     if flags.prepares:
         flags = replace(
             flags,
@@ -118,11 +153,18 @@ def open_job(options: Options, entries: list[str], budget: Budget) -> Iterator[J
             stored, entries = ranks.on_main(partial(Stored.for_training, folder, entries))
             flags = replace(flags, entries=entries)
         with budget.paused():
-            target = TargetFacts.read(target_name(flags, stored, init))
+            target = TargetFacts.read(target_name(flags, stored, init), flags.has_served_target)
         plan = resolve(flags, stored, init, target, on_gpu=accelerator.device.type == "cuda")
         if plan.train is not None:
             warn_of_idle_ranks(plan.train.setup.recipe.global_batch, ranks.count())
-        yield Job(flags, plan, folder, budget, accelerator, launch)
+        yield Job(flags, plan, folder, budget, accelerator, launch, stack)
+
+
+def check_server_flags(flags: Flags) -> None:
+    if flags.has_served_target and flags.options[DeviceSettings].shard_target:
+        raise InputError("--features server loads no layers to shard. Remove --shard-target.")
+    if flags.options[FeatureSettings].server and not (flags.prepares or flags.has_served_target):
+        raise InputError("train takes only features from --server. Add --features server.")
 
 
 def warn_of_idle_ranks(global_batch: int, processes: int) -> None:

@@ -19,6 +19,7 @@ from blockdraft.errors import InputError
 from blockdraft.target import flash
 from blockdraft.target.adapter import PREFILL_CHUNK
 from blockdraft.target.loading import count_weights, default_device, load_shape, pick_dtype
+from blockdraft.target.served import served_shape
 from blockdraft.train.activations import FP32, activation_bytes, fullest_passes
 from blockdraft.train.dry_run import FEWER_ACTIVATIONS
 from blockdraft.train.launch import Launch
@@ -27,6 +28,7 @@ from blockdraft.train.trainer import Execution
 
 ADVICE = {
     "target": "launch more processes with --shard-target",
+    "tables": "use a device with more memory",
     "context": "lower --max-length",
     "draft": "launch more processes under FSDP2, or lower --draft-layers",
     "activations": FEWER_ACTIVATIONS,
@@ -77,6 +79,15 @@ class Estimate:
         size = dtype.itemsize
         return cls(settings, size, {"target": weights * size, "context": context * size})
 
+    @classmethod
+    def of_served_target(
+        cls, name: str, precision: Precision, settings: DeviceSettings
+    ) -> "Estimate":
+        """Its embedding and its head."""
+        shape = served_shape(name)
+        size = pick_dtype(precision, default_device()).itemsize
+        return cls(settings, size, {"tables": 2 * shape.vocab_size * shape.hidden_size * size})
+
     def add_training(
         self, setup: Setup, execution: Execution, length: int, checkpoints: int
     ) -> None:
@@ -108,6 +119,10 @@ class Estimate:
         shortlist = min(setup.recipe.loss_vocabulary, config.vocab_size) * config.hidden_size
         self.memory["draft"] += self.value_bytes * shortlist * (2 if codebooks else 1)
         self.disk = 2 * FP32 * trained * checkpoints + self.value_bytes * (trained + codebooks)
+        with torch.device("meta"):  # a published draft's own embedding and head
+            frozen = sum(each.numel() for each in Draft(config).frozen_tensors().values())
+        self.memory["draft"] += FP32 * frozen
+        self.disk += frozen * (FP32 * checkpoints + self.value_bytes)
         if setup.init is not None:  # the first draft's codebooks are kept, unsharded
             self.memory["draft"] += FP32 * codebooks
             self.disk += FP32 * codebooks * checkpoints

@@ -69,6 +69,11 @@ class Flags:
         return TrainSettings in self.options.groups
 
     @property
+    def has_served_target(self) -> bool:
+        """Whether the target's layers run only in a server."""
+        return self.options[FeatureSettings].features == "server"
+
+    @property
     def group_by(self) -> str | None:
         return (
             self.options[GroupSettings].group_by if GroupSettings in self.options.groups else None
@@ -256,7 +261,7 @@ def resolve_preparing(
     defaults = defaults_for(on_gpu)
     folder = stored.folder.for_source(number)
     manifest = stored.manifests[number - 1]
-    if asked.server and asked.answers == "keep":
+    if asked.server and asked.answers == "keep" and not flags.has_served_target:
         raise InputError("--server makes new answers. Drop it, or drop --answers keep.")
 
     chat = replace(target.chat, template=flags.chat_template, variables=limits.template_kwargs)

@@ -23,7 +23,7 @@ from blockdraft.run.job import Job, describe
 from blockdraft.run.plan import PreparePlan
 from blockdraft.run.reading import READER_VERSION, Reading, read_domains
 from blockdraft.target.identity import Identity
-from blockdraft.target.loading import load_model, load_shape, load_stop_ids, locate
+from blockdraft.target.loading import load_model, load_stop_ids, locate
 
 
 class ServedModel(NamedTuple):
@@ -51,9 +51,10 @@ def prepare_all(job: Job, share: float) -> float:
         ranks.on_main(partial(job.folder.record_domains, job.plan.entries, places))
     if not readings:
         return 0.0
-    identity, stop_ids = (
-        read_identity(job) if server else (job.target.identity, job.target.stop_ids)
-    )
+    if server and not job.flags.has_served_target:
+        identity, stop_ids = read_identity(job)
+    else:
+        identity, stop_ids = job.target.identity, job.target.stop_ids
     for plan in plans:
         if plan.stored:
             before = {"target": plan.stored.origin.target.digest}
@@ -74,14 +75,16 @@ def prepare_all(job: Job, share: float) -> float:
 
 
 def check_domains(job: Job, plans: list[PreparePlan]) -> ServedModel | None:
-    """Refuse what needs no reading of the sources. Returns the model of --server, if any."""
+    """Refuse what needs no reading of the sources. Returns the model that --server answers with."""
     asked = job.options[PrepareSettings]
     for plan in plans:
         if plan.stored:
             ranks.on_main(partial(plan.stored.check_shards, plan.folder.data))
     length = max((plan.max_length for plan in plans), default=0)
     served = None
-    if plans and asked.server:
+    if job.flags.has_served_target:
+        served = check_capture(job, length)
+    elif plans and asked.server:
         server = Server.at(asked.server)
         served = ServedModel(
             server, ranks.on_main(partial(server.model, asked.server_model, length))
@@ -91,9 +94,20 @@ def check_domains(job: Job, plans: list[PreparePlan]) -> ServedModel | None:
     for domain in job.plan.domains:
         if domain.prepare is None:
             ranks.on_main(partial(Domain.open, domain.place)).check_trainable(job.target.identity)
-    if asked.server is None:
+    if asked.server is None or job.flags.has_served_target:
         job.check_init()
     return served
+
+
+def check_capture(job: Job, length: int) -> ServedModel | None:
+    """Under --features server. Returns its model if it is to answer too."""
+    asked = job.options[PrepareSettings]
+    is_kept = asked.answers == "keep"
+    if is_kept and not (asked.server or job.flags.trains):
+        return None
+    capture = job.capture
+    ranks.on_main(partial(capture.check_length, length))
+    return None if is_kept else ServedModel(capture.server, capture.model)
 
 
 def current_work(job: Job, readings: list[Reading]) -> list[Work]:
@@ -196,7 +210,7 @@ def make_answerer(
     job: Job, plan: PreparePlan, encoder: Encoder, served: ServedModel | None
 ) -> Answerer:
     if served:
-        size = load_shape(job.plan.target).vocab_size
+        size = job.plan.config.vocab_size
         return ServerAnswerer(encoder, *served, encoder.sampling, plan.batch_size, size)
     if memory_gb := job.options[DeviceSettings].memory_gb:
         job.target.memory_limit = memory_gb * GB

@@ -8,10 +8,9 @@ from typing import Any
 
 from blockdraft import ranks
 from blockdraft.budget import Budget
-from blockdraft.config import DEFAULT_NEW_TOKENS, FeatureSettings, ReportSettings, Sampling
+from blockdraft.config import DEFAULT_NEW_TOKENS, ReportSettings, Sampling
 from blockdraft.console import note
 from blockdraft.data.domains import Domain
-from blockdraft.data.features import Features
 from blockdraft.data.labels import Labels
 from blockdraft.data.shards import Sample
 from blockdraft.eval.answered import Answered
@@ -58,11 +57,15 @@ class ReportStage:
         self.max_new_tokens = min(DEFAULT_NEW_TOKENS, longest_answer)
 
         seconds = 60 * (job.budget.minutes or 0)
+        self.spare_seconds = min(SPARE_SHARE * seconds, MOST_SPARE_SECONDS)
+        if job.flags.has_served_target:  # nothing is timed, so replaying gets that share
+            self.eval_seconds = 0.0
+            self.replay_seconds = min(EVAL_SHARE * seconds, MOST_EVAL_SECONDS)
+            return
         plain_pass = plain_pass_seconds(job.target, 1)
         # At the least, one prompt is decoded on a chain, with two trees and plainly.
         least = 4.5 * self.max_new_tokens * plain_pass
         self.eval_seconds = max(least, min(EVAL_SHARE * seconds, MOST_EVAL_SECONDS))
-        self.spare_seconds = min(SPARE_SHARE * seconds, MOST_SPARE_SECONDS)
         held_out = sum(each.counts.get("held_out", 0) for each in manifests)
         tree_tokens = min(held_out * longest_answer, MOST_TREE_TOKENS)
         replaying = held_out * PLAIN_PASSES_PER_ANSWER * plain_pass
@@ -105,10 +108,6 @@ class ReportStage:
         loaded = load_draft(place)
         named = draft_settings(place, loaded)
         draft = for_decoding(loaded, job.target)
-        caches = [job.folder.features, *(RunFolder.of_domain(d).features for d in self.domains)]
-        taps = draft.config.target_layer_ids
-        # The cache is only read, so that the report leaves a finished run as it is.
-        features = replace(job.options[FeatureSettings], cache_gb=0)
         card = ranks.on_main(partial(card_with_history, place))
         evaluation = Evaluation(
             Models(job.target, draft, Chat(load_tokenizer(job.plan.target)), own_corpus(place)),
@@ -117,13 +116,9 @@ class ReportStage:
             self.max_length,
             show_answers=job.options[ReportSettings].show_answers,
             seen=card.seen,
-            features=Features(job.target, taps, caches, features),
+            features=job.features(self.domains, is_read_only=True),  # a finished run stays as it is
         )
-        # What training left over goes to eval, and what it overran comes out of eval.
-        left = job.budget.left() - self.spare_seconds
-        seconds = min(max(left, self.eval_seconds / 2), 2 * self.eval_seconds + self.replay_seconds)
-        samples = [sample for _, sample in held_out]
-        answers = evaluation.replay_and_time(HELD_OUT, samples, Budget(seconds / 60))
+        answers = self._answers(evaluation, [sample for _, sample in held_out])
 
         by_domain: defaultdict[str, list[Answered]] = defaultdict(list)
         for (name, _), answer in zip(held_out, answers, strict=True):
@@ -141,6 +136,14 @@ class ReportStage:
         add_curves(results, job.folder.path)
         results["verdict"] = judge(results, card).to_json()
         return results
+
+    def _answers(self, evaluation: Evaluation, samples: list[Sample]) -> list[Answered]:
+        if self.job.flags.has_served_target:
+            return evaluation.replay(HELD_OUT, samples)
+        # What training left over goes to eval, and what it overran comes out of eval.
+        left = self.job.budget.left() - self.spare_seconds
+        seconds = min(max(left, self.eval_seconds / 2), 2 * self.eval_seconds + self.replay_seconds)
+        return evaluation.replay_and_time(HELD_OUT, samples, Budget(seconds / 60))
 
     @property
     def _names(self) -> list[str]:

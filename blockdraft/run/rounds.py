@@ -37,5 +37,6 @@ def next_round(
         goal=Goal().updated(None if steps is None else state.step + steps, minutes),
         seconds=0.0,
         latest=None,
+        unvalidated=None,
         initial_lengths=[],
     )

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from blockdraft import ranks
 from blockdraft.config import (
-    FeatureSettings,
     QuantSettings,
     TargetSettings,
     TrackSettings,
@@ -22,9 +21,8 @@ from blockdraft.config import (
 )
 from blockdraft.console import note
 from blockdraft.data.domains import Domain, all_samples
-from blockdraft.data.features import Features
 from blockdraft.data.limits import warn_if_cut
-from blockdraft.data.shards import Samples
+from blockdraft.data.shards import Samples, longest_length
 from blockdraft.data.shares import NEW_SHARE, Shares
 from blockdraft.draft.network import Draft
 from blockdraft.errors import refuse_changes
@@ -65,7 +63,8 @@ class TrainStage:
         with job.budget.paused():
             self.start: Checkpoint | Draft | None = job.plan.checkpoint
             if self.start is None and job.plan.init:
-                self.start = load_draft(job.plan.init.name, "--init")
+                allow_pickle = job.options[TargetSettings].allow_pickle
+                self.start = load_draft(job.plan.init.name, "--init", allow_pickle)
             ranks.on_main(partial(check_trackers, job.options[TrackSettings]))
             with torch.device("meta"):
                 self.shapes = Draft(job.plan.config)
@@ -226,15 +225,16 @@ class TrainStage:
 
     def _trainer(self, state: TrainState, domains: list[Domain], samples: Samples) -> Trainer:
         job = self.job
-        settings = job.options[FeatureSettings]
-        caches = [job.folder.features, *(RunFolder.of_domain(each).features for each in domains)]
-        features = Features(job.target, job.plan.config.target_layer_ids, caches, settings)
-        if settings.features == "cache":
+        features = job.features(domains)
+        if features.settings.features == "cache":
             missing = (len(sample.ids) for sample in samples if not features.find(sample))
             ranks.on_main(lambda: features.check_room(sum(missing)))
         execution = replace(self.execution, in_bf16=trains_in_bf16(self.precision, job.target))
 
         source = "cached" if features.cached else "live"
+        if job.flags.has_served_target:
+            ranks.on_main(partial(job.capture.check_length, longest_length(samples)))
+            source = "from the server"
         note(f"Train: {describe(state.setup.settings())}, features {source}.")
         note(f"The draft computes in {'bf16, with fp32 weights' if execution.in_bf16 else 'fp32'}.")
         if self.quantization.configs:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from blockdraft.quant.storage import QUANTIZED_PARTS, SCALES, expanded, unpack
+from blockdraft.quant.storage import QUANTIZED_PARTS, expanded, unpack
 
 CPU = torch.device("cpu")
 aten = torch.ops.aten
@@ -102,13 +102,22 @@ def joined_at(parts: Sequence[Tensor], axis: int, like: Tensor, index: Tensor) -
         own = [coordinate[is_own] for coordinate in coordinates]
         own[axis] -= ends[owner] - sizes[owner]
         part = parts[owner]
-        source = part if isinstance(part, Deferred) else deferred(part)
-        values[is_own] = source.at(flat_index(own, part.shape)).to(like.dtype)
+        values[is_own] = deferred(part).at(flat_index(own, part.shape)).to(like.dtype)
     return values
 
 
 def deferred(tensor: Tensor) -> Deferred:
+    if isinstance(tensor, Deferred):
+        return tensor
     return Deferred.of(tensor, lambda index: tensor.flatten()[index], lambda: tensor)
+
+
+def is_whole_weight(parts: Mapping[str, Tensor]) -> bool:
+    """Whether a module's tensors are one matrix in FP8 or NVFP4, with its scales."""
+    stored = parts.get("weight_packed", parts.get("weight"))
+    if stored is None or stored.ndim != 2 or stored.dtype not in (torch.uint8, torch.float8_e4m3fn):
+        return False
+    return "weight_scale" in parts or "weight_scale_inv" in parts
 
 
 def deferred_weight(parts: Mapping[str, Tensor], block: Sequence[int] | None) -> Deferred:
@@ -135,16 +144,16 @@ def deferred_weight(parts: Mapping[str, Tensor], block: Sequence[int] | None) ->
 def deferred_tensors(
     tensors: Mapping[str, Tensor], block: Sequence[int] | None = None
 ) -> dict[str, Tensor]:
-    """A checkpoint, as `dequantized` would give it."""
+    """A checkpoint, as `dequantized` would give it. Other kinds of weights stay as they are."""
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         part = name.rpartition(".")[2]
         modules.setdefault(name.removesuffix(part), {})[part] = tensor
     found: dict[str, Tensor] = {}
     for prefix, parts in modules.items():
-        for name, tensor in parts.items():
-            if name not in QUANTIZED_PARTS:
-                found[prefix + name] = deferred(tensor)
-        if any(name in parts for name in SCALES):
-            found[f"{prefix}weight"] = deferred_weight(parts, block)
+        if is_whole_weight(parts):
+            weight = deferred_weight(parts, block)
+            parts = {name: each for name, each in parts.items() if name not in QUANTIZED_PARTS}
+            parts["weight"] = weight
+        found |= {prefix + name: deferred(each) for name, each in parts.items()}
     return found

@@ -54,21 +54,30 @@ def stored_tensors(name: str, config: Any) -> dict[str, Tensor]:
     return deferred_tensors(tensors, block)
 
 
+def is_unread(key: str, tensor: Tensor) -> bool:
+    """Whether it belongs to a kind of quantization that we do not undo."""
+    is_narrow = tensor.element_size() == 1 and tensor.dtype != torch.bool
+    return is_narrow or "pre_quant_scale" in key or "zero_point" in key
+
+
 def stored_model(name: str) -> Any | None:
-    """transformers' model with deferred weights. None if it has no class for the model, or if the
-    weights are quantized in a way that only its kernels read."""
+    """transformers' model with deferred weights. None if it has no class that takes these weights,
+    or if they are quantized in a way that only its kernels read."""
     location = locate(name, "--target")
     config = known_config(name)
     if config is None or (holders(config) and float_quantization(location, config) is None):
         return None
     tensors = stored_tensors(name, config)
+    if any(is_unread(key, each) for key, each in tensors.items()):
+        return None
     for holder, key in holders(config):
         vars(holder).pop(key, None)
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # it would list the tensors that the text model does not use
     try:
-        with explained(name, "--target"):
-            model, report = from_tensors(location, config, tensors, "auto")
+        model, report = from_tensors(location, config, tensors, "auto")
+    except (ValueError, RuntimeError):  # its class expects another layout
+        return None
     finally:
         logging.set_verbosity(verbosity)
     lacks_weights = set(report["missing_keys"]) & set(drop_encoders(model).state_dict())
@@ -77,8 +86,10 @@ def stored_model(name: str) -> Any | None:
 
 def stored_identity(name: str, tensors: dict[str, Tensor], embedding: Tensor) -> Identity:
     """The one that loading the target gives. If nothing can load it, that of all its tensors."""
+    # torch cannot index every 8-bit float.
+    sampled = [t for t in tensors.values() if t.element_size() > 1 or not t.is_floating_point()]
     model = stored_model(name) or SimpleNamespace(
-        parameters=lambda: (each for each in tensors.values() if each.numel()),
+        parameters=lambda: (each for each in sampled if each.numel()),
         get_input_embeddings=lambda: SimpleNamespace(weight=embedding),
     )
     return Identity.of(locate(name, "--target"), model)
@@ -120,7 +131,7 @@ def first_layers(name: str, ids: list[int], count: int) -> list[Tensor]:
                 setattr(module, key, None)
 
     # A model may need a GPU or another package. The caller says which layers go unchecked.
-    with suppress(Enough, InputError, RuntimeError, ImportError):
+    with suppress(Enough, ValueError, TypeError, AttributeError, RuntimeError, ImportError):
         decoder = decoder_of(model)
         for layer in layers_of(decoder, text.num_hidden_layers, name):
             layer.register_forward_pre_hook(before)

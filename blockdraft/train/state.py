@@ -122,6 +122,8 @@ class TrainState:
     initial_lengths: list[float | None] = field(default_factory=list)  # of the draft to beat
     latest: float | None = None  # the last validation, whether or not it was the best
     newest: list[str] = field(default_factory=list)  # the domains whose new answers are validated
+    # The last step's metrics, if a server failed before the validation that it is due.
+    unvalidated: dict[str, Any] | None = None
 
     @property
     def sets(self) -> list[str]:
@@ -162,6 +164,7 @@ class TrainState:
             "before": self.initial_lengths,
             "latest": self.latest,
             "newest": self.newest,
+            "unvalidated": self.unvalidated,
             "round": self.round,
             "first_step": self.first_step,
             "data_rounds": self.data_rounds,
@@ -200,6 +203,7 @@ class TrainState:
             initial_lengths=stored["before"],
             latest=stored.get("latest"),
             newest=stored.get("newest", []),
+            unvalidated=stored.get("unvalidated"),
             round=stored.get("round", 1),
             first_step=stored.get("first_step", 0),
             data_rounds=stored.get("data_rounds", []),

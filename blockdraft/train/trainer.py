@@ -9,7 +9,7 @@ A run resumes from a checkpoint: the student's weights and aids, the optimizers'
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from math import ceil
 from statistics import fmean
 from typing import Protocol
@@ -23,7 +23,16 @@ from blockdraft import ranks
 from blockdraft.budget import Budget, Pace
 from blockdraft.config import DEFAULT_LENGTH, INIT_LEARNING_RATE_FACTOR
 from blockdraft.console import note, progress
-from blockdraft.data.batches import Anchored, Batch, collate, draw_step, fetch, micro_batches
+from blockdraft.data.batches import (
+    Anchored,
+    Batch,
+    collate,
+    draw_step,
+    fetch,
+    micro_batches,
+    wanted_by,
+)
+from blockdraft.data.capture.base import ServerFault
 from blockdraft.data.domains import HeldOut, Mixture
 from blockdraft.data.features import Features
 from blockdraft.data.packing import Packer, PackShape, pack
@@ -171,6 +180,11 @@ class Trainer:
         if state.step == 0 and state.setup.init:  # the draft to beat
             self._keep_if_best(held_out, outputs)
             state.initial_lengths = state.best_lengths
+        if state.unvalidated is not None:
+            metrics = StepMetrics(**state.unvalidated)
+            self._validate_step(metrics, held_out, outputs)
+            outputs.log(state, metrics)
+            self._save_checkpoint(outputs)
         if state.step > 0 and not outputs.has_draft():
             note(f"The draft is missing or damaged, so it is made again from step {state.step:,}.")
             state.best = None
@@ -187,7 +201,11 @@ class Trainer:
         saved_at = begun
         alarms = Alarms()
         skipped = 0
-        with progress("Training") as show, deferred_stop() as stop_requests:
+        with (
+            progress("Training") as show,
+            deferred_stop() as stop_requests,
+            self._fetching_ahead(data, outputs, stop_requests),
+        ):
             while not state.goal.is_reached(state.step):
                 metrics = self.step(data)
                 spent = time.monotonic() - begun
@@ -198,8 +216,7 @@ class Trainer:
                 is_last = state.step == state.goal.count
                 is_due = is_last or state.step % outputs.checkpoint_every == 0
                 if is_due:
-                    metrics.is_checkpoint = True
-                    metrics.validation = self._keep_if_best(held_out, outputs)
+                    self._validate_step(metrics, held_out, outputs)
                 outputs.log(state, metrics)
                 for warning in alarms.warnings(metrics.loss, metrics.health):
                     note(f"Warning: at step {state.step}, {warning}")
@@ -212,10 +229,7 @@ class Trainer:
                 is_late = time.monotonic() - saved_at > 60 * outputs.checkpoint_minutes
                 is_late, is_stopping = self._on_any_rank(is_late, bool(stop_requests))
                 if is_due or has_settled or is_late or is_stopping:
-                    # Without a draft, a resumed run would validate where this one does not.
-                    if state.best is None and not is_due and state.round == 1:
-                        self._save_draft(outputs)
-                    self._save_checkpoint(outputs)
+                    self._save_step(outputs, is_validated=is_due)
                     saved_at = time.monotonic()
                 if is_stopping:
                     outputs.wait()
@@ -273,7 +287,7 @@ class Trainer:
         """
         # Every rank draws the whole batch, so it knows the divisor without asking the others.
         divisor = total_weight(drawn, self.student.slot_weights) or 1
-        groups = self.packer.deal(drawn) if self.packer else self._micro_batches(drawn)
+        groups = self._passes(drawn)
         return self.accumulate(map(self.training_batch, groups), len(groups), divisor)
 
     def accumulate(
@@ -313,14 +327,16 @@ class Trainer:
             stretches += [Anchored(sample, part) for part in anchors.split(width)]
 
         totals = torch.zeros(2, dtype=torch.long, device=self.device)
-        for items in self._micro_batches(stretches):
-            batch = self.collate(items)
-            if draft is None:
-                produced = self.backend.model(batch, validate=True)
-            else:
-                batch = batch._replace(features=batch.features.to(target.dtype))
-                produced = replay(draft, target, batch)
-            totals += torch.stack([produced.sum(), produced.count_nonzero()])
+        groups = self._micro_batches(stretches)
+        with self.features.ahead(wanted_by(groups, self.guesses)):
+            for items in groups:
+                batch = self.collate(items)
+                if draft is None:
+                    produced = self.backend.model(batch, validate=True)
+                else:
+                    batch = batch._replace(features=batch.features.to(target.dtype))
+                    produced = replay(draft, target, batch)
+                totals += torch.stack([produced.sum(), produced.count_nonzero()])
         tokens, passes = ranks.total(totals).tolist()
         return tokens / passes if passes else None
 
@@ -354,6 +370,35 @@ class Trainer:
         else:
             with self.compilation.active():
                 yield
+
+    @contextmanager
+    def _fetching_ahead(
+        self, data: Mixture, outputs: Outputs, stop_requests: list[float]
+    ) -> Iterator[None]:
+        """A server works on the coming steps. If it fails, the step that was reached is saved."""
+        state = self.state
+        first = state.step
+        upcoming = wanted_by(self._passes_from(first, data), self.guesses)
+        try:
+            with self.features.ahead(upcoming, lambda: bool(stop_requests)):
+                yield
+        except ServerFault:
+            if state.step > first:
+                self._save_step(outputs, is_validated=False)
+                outputs.wait()
+                note(f"Saved step {state.step:,}.")
+            if stop_requests:
+                raise KeyboardInterrupt from None
+            raise
+
+    def _passes_from(self, step: int, data: Mixture) -> Iterator[list[Anchored]]:
+        while not self.state.goal.is_reached(step):
+            yield from self._passes(self.draw(data, step))
+            step += 1
+
+    def _passes(self, drawn: list[Anchored]) -> list[list[Anchored]]:
+        """This rank's, in one step."""
+        return self.packer.deal(drawn) if self.packer else self._micro_batches(drawn)
 
     def _micro_batches(self, items: list[Anchored]) -> list[list[Anchored]]:
         return micro_batches(items, self.execution.micro_batch)
@@ -403,6 +448,15 @@ class Trainer:
         note(f"The budget allows {state.round_goal:,} steps.")
         return True
 
+    def _validate_step(
+        self, metrics: StepMetrics, held_out: list[HeldOut], outputs: Outputs
+    ) -> None:
+        """If a server fails meanwhile, the state says so, and a resumed run begins with this."""
+        metrics.is_checkpoint = True
+        self.state.unvalidated = asdict(metrics)
+        metrics.validation = self._keep_if_best(held_out, outputs)
+        self.state.unvalidated = None
+
     def _keep_if_best(
         self, held_out: list[HeldOut], outputs: Outputs, is_missing: bool = False
     ) -> float | None:
@@ -436,6 +490,12 @@ class Trainer:
 
     def _save_draft(self, outputs: Outputs) -> None:
         outputs.save_draft(self.state, self.student, self.backend.weights)
+
+    def _save_step(self, outputs: Outputs, is_validated: bool) -> None:
+        # Without a draft, a resumed run would validate where this one does not.
+        if self.state.best is None and not is_validated and self.state.round == 1:
+            self._save_draft(outputs)
+        self._save_checkpoint(outputs)
 
     def _save_checkpoint(self, outputs: Outputs) -> None:
         tensors = checkpoint.contents(self.student, self.backend.weights, self.optimizers)

@@ -108,6 +108,21 @@ def test_integer_weights_are_no_obstacle_outside_the_tables(tmp_path):
         ServedTarget(str(tmp_path))
 
 
+def test_fp8_in_a_layout_that_we_cannot_read_is_not_taken_for_plain_weights(tmp_path):
+    tiny.save_target(tmp_path)
+    rewrite_config(tmp_path, quantization_config={"quant_method": "fp8"})
+
+    def quantize(tensors):
+        for name in [name for name in tensors if "_proj" in name]:
+            tensors[name] = (64 * tensors[name]).to(torch.float8_e4m3fn)
+            tensors[name.replace("weight", "scale")] = torch.tensor([1 / 64])
+        return tensors
+
+    rewrite_tensors(tmp_path, quantize)
+    assert ServedTarget(str(tmp_path)).identity.digest
+    assert stored.first_layers(str(tmp_path), [1, 2], 1) == []
+
+
 @pytest.mark.parametrize(
     ("changes", "dropped", "message"),
     [
