@@ -37,7 +37,7 @@ MISTAKES = {
     "eval --draft {draft}": "Give --draft and --prompts",
     "eval --draft {draft} --prompts {prompts} {prompts}": "Two sets of prompts are named counting",
     "eval --draft {draft} --prompts {prompts} --json empty": "Cannot write to empty",
-    "eval --draft {target} --prompts {prompts}": "Name a DFlash checkpoint",
+    "eval --draft {target} --prompts {prompts}": "Name a DFlash or DSpark checkpoint",
     "eval --draft {draft} --prompts {prompts} --target other": "made for another target",
     "eval --draft {draft} --prompts {prompts} --group-by team": "No record has the field team",
     "eval --draft {draft} --prompts {prompts} --estimate": "--prompts has none",
