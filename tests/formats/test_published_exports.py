@@ -266,3 +266,22 @@ def test_a_gguf_key_that_changes_the_arithmetic_is_refused(export, target, tmp_p
     )
     with pytest.raises(InputError, match=r"dflash\.attention\.scale"):
         read_config(str(tmp_path / "other"))
+
+
+def test_a_published_draft_with_a_pickle_adapts_and_then_needs_none(
+    cli, target, prepared, tmp_path
+):
+    draft = tiny.draft(target, **DSPARK, **REDUCED)
+    save_draft(draft, Origin(target.identity), tmp_path / "published")
+    vector = torch.randn(32)
+    torch.save({"mask_token_id": 0, "embedding": vector}, tmp_path / "published/mask_embedding.pt")
+    exporting = "export", "--format", "gguf", "--out", tmp_path / "out", "--draft"
+    training = "train", "--data", prepared, "--steps", 2, "--out", tmp_path / "run", "--init"
+    for command in (exporting, training):
+        assert "--allow-pickle" in cli(*command, tmp_path / "published", status=2).err
+        cli(*command, tmp_path / "published", "--allow-pickle")
+    cli(*exporting, tmp_path / "run/draft")
+    adapted = back(tmp_path)
+    assert torch.equal(adapted.embed_tokens.weight[0], vector)
+    assert torch.equal(adapted.d2t, draft.d2t)
+    assert not torch.equal(adapted.fc.weight, draft.fc.weight)
