@@ -14,9 +14,10 @@ from blockdraft.target.cache import KVCache, Span
 from tests import tiny
 
 
-def published(folder, architecture):
+def published(folder, architecture, **changes):
     """As others publish a draft: no origin and no shortlist."""
-    draft = tiny.draft(tiny.target(), architecture=architecture, input_embedding_scale=2.0)
+    changes |= {"architecture": architecture, "input_embedding_scale": 2.0}
+    draft = tiny.draft(tiny.target(), **changes)
     write(folder, draft, stored_tensors(draft), stored_config(draft, None))
     (folder / "shortlist.json").unlink()
     return folder
@@ -63,6 +64,47 @@ def test_a_published_draft_starts_as_dflash2_with_the_same_predictions(
     assert load_draft(str(out / "draft")).shortlist is None
     ((before, after),) = (each.values() for each in validation(out).values())
     assert before == after
+
+
+def test_a_dflash_draft_starts_as_dspark_with_the_same_guesses(cli, prepared, tmp_path):
+    start, out = published(tmp_path / "start", "dflash"), tmp_path / "run"
+    flags = "--architecture", "dspark", "--draft-window", 16, "--steps", 1, "--learning-rate", 1e-12
+    cli("train", "--data", prepared, "--init", start, "--out", out, *flags)
+    (_, theirs), (_, ours) = proposal(start), proposal(out / "draft")
+    assert torch.equal(ours.candidates, theirs.candidates[..., : ours.candidates.shape[-1]])
+    config = load_draft(str(out / "draft")).config
+    assert (config.architecture, config.sample_from_anchor, config.window) == ("dspark", False, 16)
+
+
+@pytest.mark.parametrize("architecture", ["dflash", "dspark"])
+def test_a_draft_with_its_own_tables_is_adapted_across_a_stop_and_keeps_them(
+    architecture, cli, prepared, tmp_path
+):
+    own = {"own_embedding": True, "own_lm_head": True, "draft_vocab_size": 200}
+    start, out = published(tmp_path / "start", architecture, **own), tmp_path / "run"
+    flags = "train", "--data", prepared, "--init", start, "--out", out, "--learning-rate", 0.02
+    cli(*flags, "--steps", 10, "--precision", "bf16")
+    assert "Continuing from step 10" in cli(*flags, "--steps", 40).err
+    theirs, ours = load_draft(str(start)), load_draft(str(out / "draft"))
+    assert ours.config == theirs.config
+    torch.testing.assert_close(ours.frozen_tensors(), theirs.frozen_tensors(), atol=0, rtol=0)
+    ((before, after),) = (each.values() for each in validation(out).values())
+    assert after > before + 0.2
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "said"),
+    [
+        ({"own_lm_head": True, "draft_vocab_size": 9}, ("--architecture", "dflash2"), "reduced"),
+        ({}, ("--architecture", "dspark", "--sample-from-anchor", "true"), "--sample-from-anchor"),
+    ],
+)
+def test_a_change_that_the_draft_cannot_take_is_refused(
+    changes, flags, said, cli, prepared, tmp_path
+):
+    start = published(tmp_path / "start", "dflash", **changes)
+    flags += "--data", prepared, "--init", start, "--out", tmp_path / "run"
+    assert said in cli("train", *flags, status=2).err
 
 
 def test_adapting_learns_a_new_domain_and_mixing_keeps_the_old_one(cli, logs, tmp_path):
