@@ -230,8 +230,10 @@ class Lattice:
         others = np.broadcast_to(self.others[:, None, None], (*self.scores.shape[:2], 1))
         scores = np.concatenate([self.noisy_scores, others], axis=-1)
         if self.confidence is not None:
+            # All candidates move together, so a sure slot gets more nodes and keeps their order.
             plain = np.concatenate([self.scores, others], axis=-1)[:, :-1]
-            scores[:, :-1] += towards_confidence(plain, self.confidence)
+            extra = extra_confidence(plain, self.confidence)
+            scores[:, :-1, :-1] += CONFIDENCE_WEIGHT * extra[..., None]
         return log_softmax(scores)
 
     @cached_property
@@ -245,15 +247,15 @@ class Lattice:
         return previous if self.scores.shape[1] > 1 else NOT_A_CANDIDATE
 
 
-def towards_confidence(scores: np.ndarray, confidence: np.ndarray) -> np.ndarray:
-    """What to add to the scores, so that the odds of each row's best candidate move towards the
-    confidence head's. A sure guess then gets a deep, narrow tree, and an unsure one a wide or
-    small one. scores [guesses, k, k + 1], with all other tokens last; confidence [guesses, k]
+def extra_confidence(scores: np.ndarray, confidence: np.ndarray) -> np.ndarray:
+    """By how much a confidence head's log-odds exceed the draft's own for its best candidate.
+
+    scores [guesses, k, k + 1], with all other tokens last; confidence [guesses, k]
     """
     is_best = np.arange(scores.shape[-1]) == scores[..., :-1].argmax(axis=-1)[..., None]
     best = scores[..., :-1].max(axis=-1)
     rest = np.logaddexp.reduce(np.where(is_best, -np.inf, scores), axis=-1)
-    return is_best * CONFIDENCE_WEIGHT * (confidence - (best - rest))[..., None]
+    return confidence - (best - rest)
 
 
 def finite(scores: np.ndarray) -> np.ndarray:

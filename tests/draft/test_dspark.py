@@ -79,7 +79,7 @@ def test_a_sure_confidence_head_makes_the_tree_larger_and_changes_no_chain():
         assert sequence.lattice.chain() == [0] * 6
         planner = AdaptivePlanner(lambda _: CostTable((1, 32), (1.0, 2.5), 0.0, 7), False)
         (tree,), _ = planner.plan([sequence], may_branch=True)
-        widths.append(sum(token % 2 == 0 for token in tree.tokens[1:]))
+        widths.append(len(tree.tokens))
     assert widths[0] < widths[1] < widths[2]
 
 
