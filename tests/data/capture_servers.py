@@ -8,6 +8,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import msgspec
 import torch
 from safetensors.torch import save_file
 
@@ -51,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, status, content):
         self.send_response(status)
         self.end_headers()
-        self.wfile.write(json.dumps(content).encode())
+        self.wfile.write(msgspec.json.encode(content))  # NaN becomes null, as in SGLang
 
     def log_message(self, *arguments):
         pass

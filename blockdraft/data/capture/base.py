@@ -124,6 +124,17 @@ class Capture(ABC):
     def check_length(self, tokens: int) -> None:
         self.server.model(self.model, tokens)
 
+    def sound(self, captured: Captured) -> Captured:
+        """One value that is not finite would spoil the weights, so such a reply counts as lost."""
+        states, ids, values = captured
+        if not states.isfinite().all():
+            raise ValueError("its hidden states are not finite")
+        if values is not None and not values.amax(dim=-1).isfinite().all():
+            raise ValueError("its log-probabilities are not finite")
+        if ids is not None and not 0 <= ids.min() <= ids.max() < self.target.shape.vocab_size:
+            raise self.refusal("has a larger vocabulary than the target")
+        return captured
+
     def start_line(self) -> str:
         name = self.target.identity.name
         return shlex.join(self.command(name, self.taps, self.target.shape.layers, self.server.url))

@@ -118,10 +118,8 @@ class SglangCapture(Capture):
         if [len(row) for row in rows] != [top] * (len(prompt.ids) - prompt.first):
             raise ValueError("its reply lacks log-probabilities")
         ids = torch.tensor([[token for _, token, _ in row] for row in rows])
-        if ids.max() >= self.target.shape.vocab_size:
-            raise self.refusal("has a larger vocabulary than the target")
         values = [[-torch.inf if each is None else each for each, _, _ in row] for row in rows]
-        return Captured(states, ids, torch.tensor(values))
+        return self.sound(Captured(states, ids, torch.tensor(values)))
 
     def _states(self, meta_info: MetaInfo, tokens: int) -> Tensor:
         """[tokens, layers, hidden]"""

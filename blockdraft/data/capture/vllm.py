@@ -125,13 +125,14 @@ class VllmCapture(Capture):
                 f"gives states of shape {list(states.shape)} for {len(prompt.ids)} tokens, "
                 f"and the target's hidden size is {hidden}"
             )
-        if self.layers and states.shape[1] != len(self.layers):
+        named = self._named_layers() or self.layers
+        if self.layers and (states.shape[1] != len(self.layers) or named != self.layers):
             raise self.refusal("now gives other layers than at the start")
         if first_choice(content).get("finish_reason") in ("abort", "error"):
             raise OSError("it broke off a request")
         if self.norm is not None:
-            return Captured(states)
-        return Captured(states, *self._top_tokens(first_choice(content), prompt))
+            return self.sound(Captured(states))
+        return self.sound(Captured(states, *self._top_tokens(first_choice(content), prompt)))
 
     def trace(
         self, captured: Captured, prompt: Prompt, positions: Tensor, taps: tuple[int, ...]
@@ -160,8 +161,6 @@ class VllmCapture(Capture):
             top_ids = torch.tensor(ids).view(len(prompt.ids) - prompt.first, TOP_TOKENS)
         except (KeyError, TypeError, AttributeError, RuntimeError) as error:
             raise ValueError("its reply lacks log-probabilities") from error
-        if top_ids.max() >= self.target.shape.vocab_size:
-            raise self.refusal("has a larger vocabulary than the target")
         return top_ids, torch.tensor(values)
 
     def _matching_norm(self, captured: Captured) -> FinalNorm | None:
