@@ -10,6 +10,7 @@ from blockdraft.budget import Budget, Goal
 from blockdraft.config import DeviceSettings, DraftSettings, PrepareSettings, Sampling
 from blockdraft.console import note
 from blockdraft.data.answers import Answerer, TargetAnswerer
+from blockdraft.data.capture import vllm_files
 from blockdraft.data.domains import Domain
 from blockdraft.data.encoding import Encoder
 from blockdraft.data.features import GB, Features
@@ -103,8 +104,11 @@ def check_capture(job: Job, length: int) -> ServedModel | None:
     """Under --features server. Returns its model if it is to answer too."""
     asked = job.options[PrepareSettings]
     is_kept = asked.answers == "keep"
-    if is_kept and not (asked.server or job.flags.trains):
+    if is_kept and not job.flags.trains:
         return None
+    if asked.server and not job.flags.trains:  # any server can answer, also one that speculates
+        server = replace(Server.at(asked.server), after_answer=vllm_files.discard)
+        return ServedModel(server, ranks.on_main(partial(server.model, asked.server_model, length)))
     capture = job.capture
     ranks.on_main(partial(capture.check_length, length))
     return None if is_kept else ServedModel(capture.server, capture.model)
