@@ -106,28 +106,25 @@ def read_config(path: str, command: str) -> dict[str, Any]:
     return {name: checked[name] for name in values}
 
 
-def file_defaults(command: str, flags: Namespace) -> dict[str, Any]:
+def file_defaults(command: str, flags: Namespace, arguments: Sequence[str]) -> dict[str, Any]:
     """The settings of --config that apply beside these flags."""
     stored = read_config(flags.config, command)
     # In a file that commands share, the server and the batch size are for prepare.
     is_local = command == "eval" and any(flags[key] or key in stored for key in ("draft", "run"))
     if is_local:
         stored.pop("batch_size", None)
-    if (is_local or command in ("train", "compare")) and not takes_features(command, flags, stored):
+    has_flag = any(argument.partition("=")[0] == "--features" for argument in arguments)
+    features = flags.features if has_flag else stored.get("features")
+    is_estimate = bool(flags.get("estimate") or stored.get("estimate"))
+    reads_server = features == "server" and (command == "train" or is_estimate)
+    if (is_local or command in ("train", "compare")) and not reads_server:
         stored.pop("server", None)
-    if command in ("eval", "compare") and not takes_features(command, flags, stored):
+    if command in ("eval", "compare") and not reads_server:
         stored.pop("features", None)
     for name in REPEATED:
         if name in stored and flags[name]:
             del stored[name]  # or the flags would add to the file's list
     return stored
-
-
-def takes_features(command: str, flags: Namespace, stored: dict[str, Any]) -> bool:
-    """Whether the command is to get hidden states from a server."""
-    is_estimate = bool(flags.get("estimate") or stored.get("estimate"))
-    features = stored.get("features") if flags.features == "auto" else flags.features
-    return features == "server" and (command == "train" or is_estimate)
 
 
 def check_repeats(command: str, arguments: Sequence[str]) -> None:
@@ -162,7 +159,7 @@ def parse(command: str, arguments: Sequence[str]) -> Options:
     check_repeats(command, arguments)
     from_file = []
     if values.config is not None:
-        defaults = file_defaults(command, values)
+        defaults = file_defaults(command, values, arguments)
         from_file = [name for name in defaults if values[name] is None]
         parser.set_defaults(defaults)
         values = parser.parse_args(arguments)

@@ -21,7 +21,10 @@ def takes_features(options: Options, is_estimate: bool) -> bool:
     settings = options[FeatureSettings]
     if settings.features == "server" and not is_estimate:
         raise InputError("--features server cannot decode. Add --estimate, or remove it.")
-    return settings.features == "server" or (is_estimate and settings.server is not None)
+    is_implied = is_estimate and settings.server is not None
+    if is_implied and settings.features not in ("auto", "server"):
+        raise InputError(f"--features {settings.features} does not use --server. Remove one.")
+    return settings.features == "server" or is_implied
 
 
 def load_served_models(options: Options, draft: str) -> Models:

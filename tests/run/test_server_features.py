@@ -1,6 +1,7 @@
 """`--features server`, against HTTP servers that speak as vLLM and SGLang do."""
 
 import json
+import math
 import os
 import runpy
 import shlex
@@ -167,10 +168,34 @@ def test_logged_answers_are_prepared_before_any_server_runs(cli, serve, no_targe
     server = serve("vllm", model=novel_target(tmp_path / "target"))
     logs = tiny.write_jsonl(tmp_path / "logs.jsonl", [tiny.chat(f"Q{n}", "So.") for n in range(6)])
     flags = "--target", tmp_path / "target", "--data", logs, "--answers", "keep"
-    cli("prepare", *flags, "--out", tmp_path / "run", "--features", "server")
+    unused = "--server", server.url  # as from a shared config file
+    cli("prepare", *flags, "--out", tmp_path / "run", "--features", "server", *unused)
     assert not server.requests
     cli("run", *flags, "--out", tmp_path / "run", *RECIPE, *server.flags)
     assert {body["max_tokens"] for body in server.requests} == {1}
+
+
+@pytest.mark.parametrize("ids", [[], [2]])
+def test_prepare_takes_answers_from_a_server_with_any_layers_or_none(
+    ids, cli, serve, prompts, no_target, tmp_path
+):
+    server = serve("vllm", model=novel_target(tmp_path / "target"))
+    server.ids = ids
+    flags = "--target", tmp_path / "target", "--data", prompts, "--max-new-tokens", 3
+    cli("prepare", *flags, "--max-prompts", 4, "--out", tmp_path / "run", *server.flags)
+    assert len(server.requests) == 4
+    assert not list(tmp_path.glob("states/*"))
+
+
+def test_a_flag_for_features_overrides_the_server(cli, serve, prepared, trained, tmp_path):
+    server = serve("sglang")
+    shared = tmp_path / "shared.yaml"
+    shared.write_text(f"features: server\nserver: {server.url}\n")
+    flags = "--data", prepared, "--out", tmp_path / "run", "--steps", 1
+    cli("train", *flags, "--config", shared, "--features", "auto")
+    flags = "--run", trained, "--estimate", "--server", server.url, "--features", "live"
+    assert "Remove one" in cli("eval", *flags, status=2).err
+    assert not server.requests
 
 
 def test_estimates_and_comparisons_are_those_of_the_target_in_process(
@@ -343,6 +368,37 @@ def test_passing_faults_are_retried(engine, serve, train, in_process, tmp_path):
     assert "Retrying" in train(server).err
     assert_same_losses(tmp_path / "run", in_process)
     assert not list(tmp_path.glob("states/*"))
+
+
+@pytest.mark.parametrize("engine", IDS)
+def test_a_reply_that_is_not_finite_is_asked_for_again(engine, serve, train, in_process, tmp_path):
+    server = serve(engine)
+    forward = server.forward
+
+    def overflowing(ids):
+        states, scores = forward(ids)
+        if len(server.requests) in (4, 15):
+            states[1, :, 0] = math.nan
+        return states, scores
+
+    server.forward = overflowing
+    assert "not finite" in train(server).err
+    assert_same_losses(tmp_path / "run", in_process)
+
+
+def test_a_vllm_that_comes_back_with_other_layers_stops_the_run(serve, train, tmp_path):
+    name = Path(vllm.FOLDER).name
+    server = serve("vllm", [1, 3, 4], folder=f"{name}1-3-4")
+    other = tmp_path / f"{name}2-3-4"
+    other.mkdir()
+
+    def restart(body):
+        if len(server.requests) == 15:
+            server.ids = [2, 3, 4]
+            server.folder = server.named_folder = other
+
+    server.fault = restart
+    assert "other layers than at the start" in train(server, status=1).err
 
 
 def fail_on(server, sample, fault):
