@@ -24,7 +24,7 @@ from blockdraft.target.shape import CHOOSE_ANOTHER, USE_A_SERVER, unsupported
 # These are published with code of their own, but their text model is DeepSeek-V3's.
 LIKE_DEEPSEEK_V3 = ("kimi_k2", "kimi_vl")
 # The digests that stored runs and drafts hold for these were taken over their encoders too.
-KEEP_ENCODERS = ("gemma3", "fuyu", "got_ocr2")
+KEEP_ENCODERS = ("gemma3", "fuyu", "got_ocr2", "moss_transcribe_diarize")
 
 
 def read_config(name: str, location: str) -> Any:
