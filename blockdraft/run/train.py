@@ -29,6 +29,7 @@ from blockdraft.errors import refuse_changes
 from blockdraft.formats.card import Card, Contexts, Source
 from blockdraft.formats.dflash import Origin
 from blockdraft.formats.reading import load_draft
+from blockdraft.formats.tables import drop_copies
 from blockdraft.run.folder import RunFolder
 from blockdraft.run.forecast import MANY_EPOCHS, Data, Forecast, needed_steps
 from blockdraft.run.job import Job, describe
@@ -42,7 +43,7 @@ from blockdraft.train.checkpoint import Checkpoint
 from blockdraft.train.dry_run import dry_run
 from blockdraft.train.initialization import refresh_shortlist
 from blockdraft.train.precision import QuantPlan
-from blockdraft.train.state import TrainState, newest_set
+from blockdraft.train.state import Setup, TrainState, newest_set
 from blockdraft.train.student import Student
 from blockdraft.train.tracking import Log, StepMetrics, check_trackers, open_log
 from blockdraft.train.trainer import Execution, Trainer
@@ -108,6 +109,8 @@ class TrainStage:
         for domain in domains:
             domain.check_trainable(job.target.identity)
         job.check_init()
+        if job.plan.checkpoint is None:
+            state.setup = self._without_copies(setup)
 
         shares = Shares(domains, setup.mix, setup.is_fair, state.first_new)
         state.newest = [state.names[index] for index in shares.grown]
@@ -205,6 +208,17 @@ class TrainStage:
         if is_kept and job.budget.minutes not in (None, state.goal.minutes):
             note(f"This run keeps its count of {state.round_goal:,} steps. --steps sets another.")
         return state
+
+    def _without_copies(self, setup: Setup) -> Setup:
+        """Published drafts often hold the target's tables, which every checkpoint would repeat."""
+        if not isinstance(self.start, Draft):
+            return setup
+        drop_copies(self.start, self.job.target.embedding, self.job.target.lm_head_weight)
+        kept = self.start.config
+        config = replace(
+            setup.config, own_embedding=kept.own_embedding, own_lm_head=kept.own_lm_head
+        )
+        return replace(setup, config=config)
 
     def _same_round(self, stored: TrainState, samples: int) -> TrainState:
         state = replace(stored, goal=self.plan.goal)
