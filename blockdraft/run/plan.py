@@ -176,7 +176,7 @@ def adapted_config(
         config = with_architecture(config, asked.architecture, on_gpu)
     block_size = asked.block_size or config.block_size
     config = replace(config, block_size=block_size, num_target_layers=target.shape.layers)
-    if asked.draft_window is not None and asked.draft_window != (config.window or 0):
+    if asked.draft_window is not None and set(config.windows) != {asked.draft_window or None}:
         config = with_window(config, asked.draft_window)
     for name, value in given(asked, DraftSettings).items():
         own = getattr(config.settings(), name)
