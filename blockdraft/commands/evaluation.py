@@ -118,7 +118,11 @@ def measure_draft(options: Options, prompts: Prompts, stack: ExitStack) -> EvalR
             Estimate.of_target(target, options[TargetSettings].precision, devices, 0).check()
         models = load_models(options, prompts.draft, devices.shard_target)
     assert models.draft is not None
-    models.draft.config = config.with_guesses(guesses)  # serving engines shorten the block too
+    if settings.engine:
+        objection = ENGINES[settings.engine].objection(card.pairing(models.draft.config))
+        if objection is not None:
+            note(f"Warning: {settings.engine} cannot run this draft: {objection}.")
+    models.draft.config = models.draft.config.with_guesses(guesses)  # as serving engines shorten it
     default_length = replayed_length([card]) if settings.estimate else None
     max_length = models.max_length(limits.max_length or default_length)
     evaluation = Evaluation(

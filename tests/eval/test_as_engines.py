@@ -10,6 +10,9 @@ from transformers import AutoModelForCausalLM
 from blockdraft import Speculator
 from blockdraft.data.shards import Sample
 from blockdraft.eval.estimate import Replayer
+from blockdraft.formats.dflash import Origin, save_draft
+from blockdraft.target.loading import load_target
+from tests import tiny
 
 
 @pytest.fixture
@@ -21,6 +24,18 @@ def evaluate(cli, trained, prompts, tmp_path):
         return results["settings"], results["domains"]["counting"]
 
     return run
+
+
+def test_a_draft_that_the_engine_cannot_run_is_measured_with_a_warning(
+    cli, target_folder, prompts, tmp_path
+):
+    target = load_target(str(target_folder))
+    draft = tiny.draft(target, architecture="dspark", own_lm_head=True, draft_vocab_size=99)
+    save_draft(draft, Origin(target.identity), tmp_path)
+    flags = "eval", "--draft", tmp_path, "--prompts", prompts, "--limit", 1, "--max-new-tokens", 4
+    flags += "--draft-tokens", 1, "--timed", 0, "--engine"
+    assert "sglang cannot run this draft" in cli(*flags, "sglang").err
+    assert "cannot run" not in cli(*flags, "vllm").err
 
 
 def test_fewer_draft_tokens_shorten_the_block_as_in_the_reference(
