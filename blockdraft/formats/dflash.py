@@ -219,7 +219,7 @@ def config_from_json(stored: dict[str, Any], where: object) -> DraftConfig:
         required("block_size")  # the engines' defaults differ
         if "aux_hidden_state_layer_ids" in keys:  # so they do here, and nowhere else
             required("sample_from_anchor")
-        sample_from_anchor = keys.get("sample_from_anchor") in (None, True)
+        sample_from_anchor = read_key(keys, "sample_from_anchor", bool, NoneType) is not False
     rows = keys.get("draft_vocab_size")
     return DraftConfig(
         hidden_size=qwen.hidden_size,
