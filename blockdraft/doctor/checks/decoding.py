@@ -27,6 +27,7 @@ NEW_TOKENS = 16
 TREE_NODES = 8
 QWEN3_VOCABULARY = 151_936
 # Between them they take every route of `survivors.sample`. The first is Qwen3's own, and is timed.
+DRAFT_WINDOW = 16
 SAMPLINGS = Sampling(0.7, top_p=0.8, top_k=20), Sampling(0.7, top_p=0.9, min_p=0.01)
 
 
@@ -40,7 +41,9 @@ class EagerSteps(Graphs):
 def graphs(site: Site, width: int, layers: int, temperature: float) -> Finding:
     target = Target(random_model(site, width, layers), "random")
     target.uses_graphs = True
-    proposer = DraftProposer(for_decoding(random_draft(target), target), target)
+    # Between them, the greedy and the sampled check cover both heads, and a window.
+    settings = {"architecture": "dspark", "draft_window": DRAFT_WINDOW} if temperature else {}
+    proposer = DraftProposer(for_decoding(random_draft(target, **settings), target), target)
     engine = Engine(target, proposer, FixedTreePlanner(TREE_NODES), len(PROMPT_LENGTHS))
     requests = [
         Request(random_ids(n, seed=n).tolist(), NEW_TOKENS, Sampling(temperature, 0.9, seed=n))

@@ -47,10 +47,11 @@ def random_model(site: Site, width: int, layers: int = 2) -> Any:
     return model
 
 
-def random_draft(target: Target) -> Draft:
+def random_draft(target: Target, **settings: Any) -> Draft:
     """In a GPU's shape. Unlike a new student's, none of its layers starts by adding nothing."""
     torch.manual_seed(0)
-    return Draft(derive_config(target.shape, DraftSettings(draft_layers=2), 0, on_gpu=True))
+    asked = DraftSettings(draft_layers=2, **settings)
+    return Draft(derive_config(target.shape, asked, 0, on_gpu=True))
 
 
 def random_ids(*shape: int, seed: int = 0) -> torch.Tensor:
