@@ -44,6 +44,7 @@ class DeviceDefaults:
     max_new_tokens: int  # of prepare
     batch_size: int  # of prepare
     block_size: int
+    draft_window: int
     global_batch: int
     anchors: int
     learning_rate: float
@@ -60,6 +61,7 @@ CPU_DEFAULTS = DeviceDefaults(
     max_new_tokens=128,
     batch_size=96,
     block_size=8,
+    draft_window=512,
     global_batch=16,
     anchors=12,
     learning_rate=1.5e-3,
@@ -75,6 +77,7 @@ GPU_DEFAULTS = DeviceDefaults(
     max_new_tokens=1024,
     batch_size=256,
     block_size=16,
+    draft_window=0,
     global_batch=32,
     anchors=128,
     learning_rate=1e-3,
@@ -420,9 +423,9 @@ class DraftSettings(Settings):
     )
     draft_window: int | None = setting(
         None,
-        "the draft reads only this many of the newest tokens, which bounds its time and its KV "
-        "cache in a long context; 0 reads all",
-        unset="0",
+        "the draft reads only this many of the newest tokens, which bounds its time in a long "
+        "context, and in most engines its KV cache; 0 reads all",
+        unset=by_device("draft_window"),
         least=0,
         most=2**24,
     )

@@ -21,7 +21,7 @@ from blockdraft.config import (
     defaults_for,
 )
 from blockdraft.console import note, printable
-from blockdraft.draft.config import derive_config, spare_token
+from blockdraft.draft.config import derive_config, samples_from_anchor, spare_token
 from blockdraft.errors import InputError
 from blockdraft.eval.prompts import named_sources
 from blockdraft.eval.results import SCHEMA_VERSION, is_forecast
@@ -72,7 +72,8 @@ def forecast(options: Options, started: float) -> None:
     if machine:
         max_length = min(max_length, machine.target.shape.context_limit)
     limits = Limits(max_length, asked.max_new_tokens or defaults.max_new_tokens)
-    guesses = (options[DraftSettings].block_size or defaults.block_size) - 1
+    block_size = options[DraftSettings].block_size or defaults.block_size
+    guesses = block_size if samples_from_anchor(options[DraftSettings]) else block_size - 1
 
     domains = read_domains(options, sources, chat, limits)
     count_tokens(domains.values(), chat, load_stop_ids(target, chat.tokenizer), guesses)
@@ -91,7 +92,8 @@ def forecast(options: Options, started: float) -> None:
         "schema_version": SCHEMA_VERSION,
         "settings": {
             "target": target,
-            "block_size": 1 + guesses,
+            "block_size": block_size,
+            "guesses": guesses,
             "max_length": limits.max_length,
             "max_new_tokens": limits.max_new_tokens,
             "break_even": ratio,
@@ -155,7 +157,7 @@ def print_forecast(results: dict[str, Any]) -> None:
     print_rows(table)
     total = results["overall"]
     lines = [
-        f"Lookup is in tokens a pass, with {results['settings']['block_size'] - 1} guesses. "
+        f"Lookup is in tokens a pass, with {results['settings']['guesses']} guesses. "
         "Times are rough, for all prompts on one device of this machine."
     ]
     if total["sampled_prompts"] < total["prompts"]:

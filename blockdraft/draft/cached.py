@@ -1,7 +1,8 @@
 """The draft's attention in decoding: one block in each row, over the KV cache of its context.
 
 The context is read where it lies, once for all heads that share it. A draft with a sliding
-window keeps it in a ring, so that neither its cache nor its time grows with the context.
+window reads only that. Where sequences have rows it keeps it in a ring, so its cache is bounded
+too. A flat cache gives it the same slots as the target, for every token.
 """
 
 from collections.abc import Sequence

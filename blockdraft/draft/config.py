@@ -175,6 +175,13 @@ def with_dflash2(config: DraftConfig, on_gpu: bool) -> DraftConfig:
     )
 
 
+def samples_from_anchor(asked: DraftSettings) -> bool:
+    """A new DSpark draft does, as the published ones do."""
+    if asked.sample_from_anchor and asked.architecture != "dspark":
+        raise InputError("--sample-from-anchor needs --architecture dspark. Add it, or remove it.")
+    return asked.architecture == "dspark" and asked.sample_from_anchor is not False
+
+
 def derive_config(
     target: TargetShape, asked: DraftSettings, mask_token_id: int, on_gpu: bool
 ) -> DraftConfig:
@@ -194,9 +201,7 @@ def derive_config(
         raise InputError(f"--draft-kv-heads must divide the draft's {heads} heads (--draft-heads).")
     mlp_size = asked.draft_mlp_size or (target.mlp_size if on_gpu else target.mlp_size // 4)
     depth = min(5, max(1, target.layers // 6)) if on_gpu else 1
-    architecture = asked.architecture or "dflash2"
-    if asked.sample_from_anchor and architecture != "dspark":
-        raise InputError("--sample-from-anchor needs --architecture dspark. Add it, or remove it.")
+    window = defaults_for(on_gpu).draft_window if asked.draft_window is None else asked.draft_window
     config = DraftConfig(
         hidden_size=target.hidden_size,
         vocab_size=target.vocab_size,
@@ -208,14 +213,14 @@ def derive_config(
         kv_heads=kv_heads,
         head_dim=target.head_dim,
         mlp_size=mlp_size,
-        windows=(asked.draft_window or None,) * (asked.draft_layers or depth),
+        windows=(window or None,) * (asked.draft_layers or depth),
         rope_parameters={"rope_theta": target.rope_theta, "rope_type": "default"},
         context_limit=target.context_limit,
         output_multiplier=target.output_multiplier,
         softcap=target.softcap,
-        sample_from_anchor=architecture == "dspark" and asked.sample_from_anchor is not False,
+        sample_from_anchor=samples_from_anchor(asked),
     )
-    return with_architecture(config, architecture, on_gpu)
+    return with_architecture(config, asked.architecture or "dflash2", on_gpu)
 
 
 def other_target(draft: str, target: str, reason: str) -> InputError:

@@ -399,6 +399,5 @@ class ModelRunner:
         self.release()
 
     def _empty_caches(self) -> tuple[KVCache, KVCache]:
-        return self.target.new_cache(0, 0), KVCache(0, 0) if self.window is None else RingCache(
-            0, 0
-        )
+        draft_cache = KVCache(0, 0) if self.window is None else RingCache(0, 0)
+        return self.target.new_cache(0, 0), draft_cache
