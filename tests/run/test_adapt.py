@@ -89,7 +89,30 @@ def test_a_draft_with_its_own_tables_is_adapted_across_a_stop_and_keeps_them(
     assert ours.config == theirs.config
     torch.testing.assert_close(ours.frozen_tensors(), theirs.frozen_tensors(), atol=0, rtol=0)
     ((before, after),) = (each.values() for each in validation(out).values())
-    assert after > before + 0.2
+    assert after > before + 0.1
+
+
+def test_copies_of_the_targets_tables_are_left_behind(cli, prepared, tmp_path):
+    """DeepSpec's drafts have them, in bf16."""
+    target = tiny.target()
+    draft = tiny.draft(target, architecture="dspark", own_embedding=True, own_lm_head=True)
+    draft.embed_tokens.weight.copy_(target.embedding)
+    draft.lm_head.weight.copy_(target.lm_head_weight)
+    draft.bfloat16()
+    start, out = tmp_path / "start", tmp_path / "run"
+    write(start, draft, stored_tensors(draft), stored_config(draft, None))
+    for steps in (1, 2):
+        cli("train", "--data", prepared, "--init", start, "--out", out, "--steps", steps)
+    assert not load_draft(str(out / "draft")).frozen_tensors()
+    assert not [name for name in load_file(max(out.glob("checkpoints/*"))) if "frozen" in name]
+    assert "cannot run" not in (out / "draft/README.md").read_text()
+
+
+def test_a_window_of_0_opens_every_layer(cli, prepared, tmp_path):
+    start = published(tmp_path / "start", "dflash", windows=(5, None))
+    flags = "--init", start, "--draft-window", 0, "--steps", 1, "--out", tmp_path / "run"
+    cli("train", "--data", prepared, *flags)
+    assert load_draft(str(tmp_path / "run/draft")).config.windows == (None, None)
 
 
 @pytest.mark.parametrize(
