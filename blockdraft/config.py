@@ -45,6 +45,7 @@ class DeviceDefaults:
     batch_size: int  # of prepare
     block_size: int
     draft_window: int
+    sample_from_anchor: bool  # of a DSpark draft
     global_batch: int
     anchors: int
     learning_rate: float
@@ -62,6 +63,7 @@ CPU_DEFAULTS = DeviceDefaults(
     batch_size=96,
     block_size=8,
     draft_window=512,
+    sample_from_anchor=False,
     global_batch=16,
     anchors=12,
     learning_rate=1.5e-3,
@@ -78,6 +80,7 @@ GPU_DEFAULTS = DeviceDefaults(
     batch_size=256,
     block_size=16,
     draft_window=0,
+    sample_from_anchor=True,
     global_batch=32,
     anchors=128,
     learning_rate=1e-3,
@@ -433,7 +436,7 @@ class DraftSettings(Settings):
         None,
         "whether a dspark block's first slot guesses too, so that it makes as many guesses as it "
         "has tokens",
-        unset="true for a new dspark draft",
+        unset="false on a CPU, true on a GPU",
     )
 
 

@@ -42,7 +42,7 @@ TITLES: dict[type[Settings], str] = {
     config.DraftSettings: "Draft architecture",
     config.TrainSettings: "Training",
     config.QuantSettings: "Low-precision training",
-    config.FeatureSettings: "The target's hidden states",
+    config.FeatureSettings: "Hidden states of the target",
     config.DeviceSettings: "Memory",
     config.TrackSettings: "Logging",
     config.GroupSettings: "Domains",

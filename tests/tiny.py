@@ -99,7 +99,11 @@ def save_target(folder, **changes):
 
 def config(target, architecture="dflash2", block_size=4, layers=2, **changes):
     asked = DraftSettings(
-        architecture, block_size, layers, draft_mlp_size=target.shape.mlp_size // 2
+        architecture,
+        block_size,
+        layers,
+        draft_mlp_size=target.shape.mlp_size // 2,
+        sample_from_anchor=architecture == "dspark",
     )
     return replace(derive_config(target.shape, asked, 0, on_gpu=False), **changes)
 

@@ -67,13 +67,14 @@ def forecast(options: Options, started: float) -> None:
 
     chat = chat_for(target, None, asked.chat_template, asked.template_kwargs)
     machine = measure_machine(options, target, chat)
-    defaults = defaults_for(default_device().type == "cuda")
+    on_gpu = default_device().type == "cuda"
+    defaults = defaults_for(on_gpu)
     max_length = asked.max_length or DEFAULT_LENGTH
     if machine:
         max_length = min(max_length, machine.target.shape.context_limit)
     limits = Limits(max_length, asked.max_new_tokens or defaults.max_new_tokens)
     block_size = options[DraftSettings].block_size or defaults.block_size
-    guesses = block_size if samples_from_anchor(options[DraftSettings]) else block_size - 1
+    guesses = block_size if samples_from_anchor(options[DraftSettings], on_gpu) else block_size - 1
 
     domains = read_domains(options, sources, chat, limits)
     count_tokens(domains.values(), chat, load_stop_ids(target, chat.tokenizer), guesses)

@@ -175,11 +175,13 @@ def with_dflash2(config: DraftConfig, on_gpu: bool) -> DraftConfig:
     )
 
 
-def samples_from_anchor(asked: DraftSettings) -> bool:
-    """A new DSpark draft does, as the published ones do."""
+def samples_from_anchor(asked: DraftSettings, on_gpu: bool) -> bool:
+    """Published DSpark drafts do. A CPU's one layer learns more if it does not."""
     if asked.sample_from_anchor and asked.architecture != "dspark":
         raise InputError("--sample-from-anchor needs --architecture dspark. Add it, or remove it.")
-    return asked.architecture == "dspark" and asked.sample_from_anchor is not False
+    if asked.sample_from_anchor is not None:
+        return asked.sample_from_anchor
+    return asked.architecture == "dspark" and defaults_for(on_gpu).sample_from_anchor
 
 
 def derive_config(
@@ -218,7 +220,7 @@ def derive_config(
         context_limit=target.context_limit,
         output_multiplier=target.output_multiplier,
         softcap=target.softcap,
-        sample_from_anchor=samples_from_anchor(asked),
+        sample_from_anchor=samples_from_anchor(asked, on_gpu),
     )
     return with_architecture(config, asked.architecture or "dflash2", on_gpu)
 
