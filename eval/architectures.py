@@ -1,10 +1,13 @@
 """Which architecture makes the best draft in the same time, from the same answers?
 
-The drafts train one after another. Each is then replayed over answers that none trained on.
+The drafts train side by side on one thread each, so that they meet the same machine. Each is then
+replayed over answers that none trained on.
 """
 
 import argparse
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +28,8 @@ from blockdraft.target.loading import load_target
 FLAGS = {
     "dflash": ("--architecture", "dflash"),
     "dflash2": ("--architecture", "dflash2"),
-    "dspark": ("--architecture", "dspark"),
-    # What the heads earn without the anchor's slot guessing:
-    "dspark-dflash-slots": ("--architecture", "dspark", "--sample-from-anchor", "false"),
+    "dspark": ("--architecture", "dspark", "--sample-from-anchor", "false"),
+    "dspark-from-anchor": ("--architecture", "dspark", "--sample-from-anchor", "true"),
 }
 TREE_NODES = 8
 
@@ -54,15 +56,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `train`.")
     parser.add_argument("--train-on", type=Path, required=True, help="a prepared run")
     parser.add_argument("--test-on", type=Path, nargs="+", required=True, help="others")
-    parser.add_argument("--minutes", default="3", help="for each draft")
+    parser.add_argument("--minutes", default="10", help="of training")
     parser.add_argument("--only", nargs="+", choices=FLAGS, default=list(FLAGS))
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     options, flags = parser.parse_known_args()
     flags += ["--data", str(options.train_on), "--minutes", options.minutes]
 
     runs = {name: RunFolder(options.out / name) for name in options.only}
-    for name, run in runs.items():
-        run_blockdraft("train", "--out", run.path, *FLAGS[name], *flags)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ThreadPoolExecutor(len(runs)) as pool:
+        jobs = [
+            pool.submit(run_blockdraft, "train", "--out", run.path, *FLAGS[name], *flags)
+            for name, run in runs.items()
+        ]
+    for job in jobs:
+        job.result()
 
     target = load_target(Domain.open(options.train_on).manifest.origin.target.name, "auto")
     drafts = {}

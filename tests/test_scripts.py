@@ -67,7 +67,8 @@ def test_the_benchmark_of_long_contexts_finds_a_windows_cache_bounded(script, tr
     assert windows["0"]["acceptance_length"]["80"] >= 1
 
 
-def test_the_benchmark_of_architectures_trains_and_replays(script, prepared, tmp_path):
+def test_the_benchmark_of_architectures_trains_and_replays(script, prepared, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # so that the script's setting is undone
     flags = "--train-on", prepared, "--test-on", prepared, "--out", tmp_path, "--only", "dspark"
     flags += "--steps", 30, "--learning-rate", 0.02, "--block-size", 4
     results = json.loads(script("eval/architectures.py", *flags))["drafts"]["dspark"]
