@@ -16,16 +16,16 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def script(repository, capfd, monkeypatch):
+def script(repository, capsys, monkeypatch):
     """Run a script as `python` would, but with torch already imported."""
 
     def run(name, *arguments):
         path = repository / name
         monkeypatch.setattr(sys, "argv", [str(word) for word in (path, *arguments)])
         monkeypatch.syspath_prepend(path.parent)
-        capfd.readouterr()
+        capsys.readouterr()
         runpy.run_path(str(path), run_name="__main__")
-        return capfd.readouterr().out
+        return capsys.readouterr().out
 
     return run
 
@@ -69,6 +69,7 @@ def test_the_benchmark_of_long_contexts_finds_a_windows_cache_bounded(script, tr
 
 def test_the_benchmark_of_architectures_trains_and_replays(script, prepared, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # so that the script's setting is undone
+    monkeypatch.setattr(sys, "stderr", sys.__stderr__)  # its subprocesses need a real file
     flags = "--train-on", prepared, "--test-on", prepared, "--out", tmp_path, "--only", "dspark"
     flags += "--steps", 30, "--learning-rate", 0.02, "--block-size", 4
     results = json.loads(script("eval/architectures.py", *flags))["drafts"]["dspark"]

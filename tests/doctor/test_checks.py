@@ -46,8 +46,8 @@ def notices(site, monkeypatch):
 
 
 def test_a_row_cache_that_loses_late_keys_is_wrong(notices):
-    def blocked(real, shared, window):
-        mask = real(shared, window)
+    def blocked(real, shared, window, chunk):
+        mask = real(shared, window, chunk)
         mask[..., 30:31] = True  # beyond the test that a target gets at loading
         return mask
 

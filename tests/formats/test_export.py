@@ -108,7 +108,7 @@ def test_scales_that_an_engine_ignores_move_into_the_weights(format, family, cli
         ("sglang", "llama", {"target_layer_ids": (1, 3)}, "target_layer_ids has the last layer"),
         ("vllm", "llama", {"target_layer_ids": (2, 1)}, "target_layer_ids is not ascending"),
         ("speculators", "llama", {"softcap": 3.0}, "final_logit_softcapping"),
-        ("speculators", "llama", {"is_causal": True}, "is_causal"),
+        ("speculators", "llama", {"is_causal": True, "windows": (None, None)}, "is_causal"),
         ("gguf", "llama", {}, "selector_top_k of 16 needs a hidden_size of 272"),
         ("gguf", "llama", {"architecture": "dflash", "attention_bias": True}, "attention_bias"),
         (
