@@ -14,9 +14,9 @@ from blockdraft.draft.heads import Markov
 from blockdraft.draft.network import Draft
 from blockdraft.target.adapter import Target
 from blockdraft.target.top import greedy, largest
+from blockdraft.target.trace import in_chunks
 
 ANCHORS_AT_ONCE = 128  # of a whole answer, as the mask grows with their square
-ROWS_AT_ONCE = 256  # slots, each of which has logits for the whole vocabulary
 
 
 @torch.no_grad()
@@ -63,7 +63,7 @@ def accepted_guesses(
         computed[0, 0] = True  # under FSDP or ZeRO every rank must call the head
         hidden = states[:, :, slot][computed].to(target.dtype)
         slot_queries = queries[:, :, slot][computed]
-        parts = zip(hidden.split(ROWS_AT_ONCE), slot_queries.split(ROWS_AT_ONCE), strict=True)
+        parts = zip(in_chunks(target, hidden), in_chunks(target, slot_queries), strict=True)
         rows = torch.cat([best_rows(draft, target, *part, markov_keys) for part in parts])
         is_right = draft.tokens_of(rows) == batch.top_ids[:, :, slot, 0][computed]
         accepted[computed] += alive[computed] & is_right
