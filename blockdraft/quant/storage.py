@@ -94,16 +94,21 @@ def unpack(parts: Mapping[str, Tensor], block: Sequence[int] | None) -> Tensor:
     return stored.float() * expanded(scales, stored.shape, block)
 
 
-def dequantized(
-    tensors: Mapping[str, Tensor], dtype: torch.dtype, block: Sequence[int] | None = None
-) -> dict[str, Tensor]:
-    """A checkpoint with ordinary weights in place of its FP8 and NVFP4 ones."""
+def by_module(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Each module's tensors, under its name with the closing dot, and then under their own."""
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         part = name.rpartition(".")[2]
         modules.setdefault(name.removesuffix(part), {})[part] = tensor
+    return modules
+
+
+def dequantized(
+    tensors: Mapping[str, Tensor], dtype: torch.dtype, block: Sequence[int] | None = None
+) -> dict[str, Tensor]:
+    """A checkpoint with ordinary weights in place of its FP8 and NVFP4 ones."""
     dense: dict[str, Tensor] = {}
-    for prefix, parts in modules.items():
+    for prefix, parts in by_module(tensors).items():
         if any(name in parts for name in SCALES):
             try:
                 parts["weight"] = unpack(parts, block).to(dtype)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from blockdraft.quant.storage import QUANTIZED_PARTS, expanded, unpack
+from blockdraft.quant.storage import QUANTIZED_PARTS, by_module, expanded, unpack
 
 CPU = torch.device("cpu")
 aten = torch.ops.aten
@@ -145,12 +145,8 @@ def deferred_tensors(
     tensors: Mapping[str, Tensor], block: Sequence[int] | None = None
 ) -> dict[str, Tensor]:
     """A checkpoint, as `dequantized` would give it. Other kinds of weights stay as they are."""
-    modules: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in tensors.items():
-        part = name.rpartition(".")[2]
-        modules.setdefault(name.removesuffix(part), {})[part] = tensor
     found: dict[str, Tensor] = {}
-    for prefix, parts in modules.items():
+    for prefix, parts in by_module(tensors).items():
         if is_whole_weight(parts):
             weight = deferred_weight(parts, block)
             parts = {name: each for name, each in parts.items() if name not in QUANTIZED_PARTS}
