@@ -20,7 +20,7 @@ from blockdraft.target.weights import (
     from_tensors,
     holders,
     read_tensors,
-    stated_weights,
+    stated_block,
 )
 
 MOST_COMPUTED_WEIGHTS = 8 * 10**9  # in the layers that `first_layers` reads
@@ -49,9 +49,7 @@ def stored_tensors(name: str, config: Any) -> dict[str, Tensor]:
         stated = float_quantization(location, config)
     if stated is None:
         return {key: deferred(each) for key, each in tensors.items()}
-    blocks = [weights.get("block_structure") for weights in stated_weights(stated)]
-    block = next((block for block in blocks if block), stated.get("weight_block_size"))
-    return deferred_tensors(tensors, block)
+    return deferred_tensors(tensors, stated_block(stated))
 
 
 def is_unread(key: str, tensor: Tensor) -> bool:

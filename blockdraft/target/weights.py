@@ -71,6 +71,12 @@ def stated_weights(stated: dict[str, Any]) -> list[dict[str, Any]]:
     return [each["weights"] for each in groups if isinstance(each, dict) and each.get("weights")]
 
 
+def stated_block(stated: dict[str, Any]) -> list[int] | None:
+    """The rows and columns of FP8 weights that share a scale, if a quantization config says."""
+    blocks = [weights.get("block_structure") for weights in stated_weights(stated)]
+    return next((block for block in blocks if block), stated.get("weight_block_size"))
+
+
 def float_quantization(location: str, config: Any) -> dict[str, Any] | None:
     """What the config states, for FP8 or NVFP4. Other methods are left to transformers."""
     stated = next((getattr(holder, key) for holder, key in holders(config)), None)
@@ -109,8 +115,7 @@ def load_dequantized(
     location: str, config: Any, stated: dict[str, Any], dtype: torch.dtype | str
 ) -> tuple[Any, Any]:
     """The model with ordinary weights, and transformers' report on the loading."""
-    blocks = [weights.get("block_structure") for weights in stated_weights(stated)]
-    block = next((block for block in blocks if block), stated.get("weight_block_size"))
+    block = stated_block(stated)
     for holder, key in holders(config):
         vars(holder).pop(key, None)
     # Through bf16 whatever the dtype, so that the target has one identity in every precision.
