@@ -31,6 +31,11 @@ class ServedModel(NamedTuple):
     server: Server
     name: str
 
+    @classmethod
+    def on(cls, server: Server, asked: str | None, length: int) -> "ServedModel":
+        """The one that was asked for, if its context holds this length. All ranks call it."""
+        return cls(server, ranks.on_main(partial(server.model, asked, length)))
+
 
 class Work(NamedTuple):
     """A domain that has a part in the run's current round."""
@@ -86,10 +91,7 @@ def check_domains(job: Job, plans: list[PreparePlan]) -> ServedModel | None:
     if job.flags.has_served_target:
         served = check_capture(job, length)
     elif plans and asked.server:
-        server = Server.at(asked.server)
-        served = ServedModel(
-            server, ranks.on_main(partial(server.model, asked.server_model, length))
-        )
+        served = ServedModel.on(Server.at(asked.server), asked.server_model, length)
     elif plans:
         job.estimate(length).check()
     for domain in job.plan.domains:
@@ -108,7 +110,7 @@ def check_capture(job: Job, length: int) -> ServedModel | None:
         return None
     if asked.server and not job.flags.trains:  # any server can answer, also one that speculates
         server = replace(Server.at(asked.server), after_answer=vllm_files.discard)
-        return ServedModel(server, ranks.on_main(partial(server.model, asked.server_model, length)))
+        return ServedModel.on(server, asked.server_model, length)
     capture = job.capture
     ranks.on_main(partial(capture.check_length, length))
     return None if is_kept else ServedModel(capture.server, capture.model)
