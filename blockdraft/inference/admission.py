@@ -171,8 +171,8 @@ class FlatAdmission:
         return True
 
     def _move(self, sequence: Sequence, slots: range) -> None:
-        if sequence.slots and sequence.tokens and sequence.slots.start != slots.start:
-            self.runner.copy_slots(sequence.slots.start, slots.start, sequence.anchor_position)
+        if sequence.slots and sequence.held_tokens and sequence.slots.start != slots.start:
+            self.runner.copy_slots(sequence.slots.start, slots.start, sequence.held_tokens)
         sequence.slots = slots
 
     def _gaps(self, placed: list[Sequence]) -> list[range]:

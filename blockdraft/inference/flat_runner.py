@@ -4,6 +4,7 @@ Each sequence has its own range of slots (`admission.py`), whatever row of the b
 Prompts are prefilled side by side in one row, and a decoding step is the same as over rows.
 """
 
+from collections.abc import Iterator
 from itertools import accumulate
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor
 from blockdraft.devices import send
 from blockdraft.inference.prefill import Prefill
 from blockdraft.inference.runner import ModelRunner, power_of_two
+from blockdraft.inference.sequence import Sequence
 from blockdraft.target.adapter import PREFILL_CHUNK
-from blockdraft.target.cache import FlatCache, KVCache
+from blockdraft.target.cache import FlatCache, KVCache, Span
 from blockdraft.target.packing import Piece
 
 SHORTEST_BOUND = 1024  # keys
@@ -25,6 +27,8 @@ BYTES_PER_LOGIT = 64  # sampling's copies, once for eager steps and once in the 
 
 
 class FlatRunner(ModelRunner):
+    pads_into_rows = False
+
     def _run_prompts(self, prefills: list[Prefill], first_row: int) -> tuple[Tensor, list[Tensor]]:
         pieces = []
         for sequence, cached, _ in prefills:
@@ -49,6 +53,15 @@ class FlatRunner(ModelRunner):
         whole = [each.with_copied(own) for each, own in zip(prefills, computed, strict=False)]
         return torch.cat(last_states)[:, None], whole
 
+    def _passes(
+        self, sequence: Sequence, row: int, ids: Tensor, start: int
+    ) -> Iterator[tuple[Span, Tensor, Tensor]]:
+        piece = Piece(ids, start, sequence.slots.start)
+        return self.target.prefill_packed([piece], self.cache, self.taps)
+
+    def _cache_row(self, row: int) -> int:
+        return 0
+
     def _key_bound(self, end: int) -> int:
         """It costs no reads. The kernel only divides the keys among its processors by it."""
         return power_of_two(max(end, SHORTEST_BOUND))
@@ -56,15 +69,15 @@ class FlatRunner(ModelRunner):
     def can_graph(self, rows: int) -> bool:
         return self.target.uses_graphs
 
-    def slots_that_fit(self, rows: int, width: int) -> int:
-        """In the memory that is free now, beside the passes of a batch this large."""
+    def slots_that_fit(self, rows: int, width: int, promised_bytes: int = 0) -> int:
+        """In the memory that is free and not promised, beside the passes of a batch this large."""
         shape = self.target.shape
         states = (STATES_PER_TOKEN + 3 * len(self.taps)) * shape.hidden_size
         per_token = (states + MLP_STATES_PER_TOKEN * shape.mlp_size) * self.target.dtype.itemsize
         working = per_token * max(PREFILL_CHUNK["cuda"], rows * width)
         working += BYTES_PER_LOGIT * rows * width * shape.vocab_size
 
-        free = self.target.free_bytes()
+        free = self.target.free_bytes() - promised_bytes
         slot_bytes = self.target.probed.bytes_per_token()
         if self.proposer:
             slot_bytes += self.proposer.bytes_per_token
@@ -88,6 +101,9 @@ class FlatRunner(ModelRunner):
         """A sequence takes its slots with it to another row."""
         with self.no_grad():
             self.seen[destination] = self.seen[source]
+
+    def swap(self, first: int, second: int, first_length: int, second_length: int) -> None:
+        self.move(second, first, second_length)
 
     def copy_slots(self, source: int, destination: int, length: int) -> None:
         with self.no_grad():

@@ -1,6 +1,6 @@
 """A target with a draft that is known to fit it, and the engines that users' settings ask for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -17,14 +17,18 @@ from blockdraft.inference.corpus import Corpus
 from blockdraft.inference.costs import measure_costs
 from blockdraft.inference.engine import Engine
 from blockdraft.inference.planner import AdaptivePlanner, FixedTreePlanner, Planner
+from blockdraft.inference.prefix_cache import PrefixCache
 from blockdraft.inference.proposer import DraftProposer
+from blockdraft.inference.tuning import Tuning
 from blockdraft.inference.verification import rule_for
-from blockdraft.target.adapter import Target
+from blockdraft.target.adapter import Target, device_kind
 from blockdraft.target.chat import Chat, Refused, read_template
 from blockdraft.target.flash import takes_heads_of
 from blockdraft.target.identity import Identity
 from blockdraft.target.loading import load_model, load_shape, load_target, load_tokenizer, locate
 from blockdraft.target.packed import packed
+
+SERVING_CHUNK = {"cpu": 128, "cuda": 1024}  # tokens of a prompt between two decoding steps
 
 
 def chat_for(
@@ -100,6 +104,8 @@ class Models:
     draft: Draft | None
     chat: Chat
     corpus: Corpus | None = None
+    # For serving. `dataclasses.replace` hands it on to models with new weights or a new corpus.
+    tuning: Tuning = field(default_factory=Tuning)
 
     @classmethod
     def load(
@@ -161,6 +167,29 @@ class Models:
         if nodes is not None:
             planner = FixedTreePlanner(nodes, corpus=self.corpus)
         return Engine(self.target, self._shortlist_proposer, planner, batch_size)
+
+    def serving_engine(
+        self,
+        batch_size: int,
+        prefix_cache: PrefixCache | None,
+        trace_taps: tuple[int, ...] = (),
+        nodes: int | None = None,
+    ) -> Engine:
+        """Trees with lookup, and chunked prefill. Without `nodes` the width adapts, by costs that
+        are measured here, so that no request waits for that."""
+        planner: Planner
+        if nodes is None:
+            self.measure_serving_costs()
+            planner = self.tuning.planner(self.corpus)
+        else:
+            planner = FixedTreePlanner(nodes, corpus=self.corpus)
+        proposer = self._shortlist_proposer
+        chunk = SERVING_CHUNK[device_kind(self.target.device)]
+        return Engine(self.target, proposer, planner, batch_size, trace_taps, prefix_cache, chunk)
+
+    def measure_serving_costs(self) -> None:
+        """It takes seconds the first time, and again the first time that there is a draft."""
+        self.tuning.measure(self.target, self._shortlist_proposer)
 
     def uses_trees(self, sampling: Sampling, nodes: int | None = None, chain: bool = False) -> bool:
         """What the user's settings ask for."""

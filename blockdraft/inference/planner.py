@@ -79,6 +79,7 @@ class FixedTreePlanner:
                 width=self.nodes,
                 max_depth=sequence.remaining_tokens - 1,
                 may_branch=may_branch,
+                prediction=sequence.prediction,
             )
             trees.append(tree)
         return trees, max(self.nodes, widest(trees))
@@ -154,6 +155,7 @@ class AdaptivePlanner:
                 max_depth=sequence.remaining_tokens - 1,
                 min_probability=MIN_NODE_PROBABILITY,
                 may_branch=may_branch,
+                prediction=sequence.prediction,
             )
             for sequence in sequences
         ]

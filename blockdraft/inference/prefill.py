@@ -58,6 +58,8 @@ def with_best_source(
         # One token rules out most sources, and a large batch has many.
         if source.request.prompt[least - 1 : least] != prompt[least - 1 : least]:
             continue
+        if source.request.cache_salt != sequence.request.cache_salt:
+            continue
         cached = min(most, shared_length(sequence, source))
         if window is not None and source.anchor_position > max(window, len(prompt)):
             cached = min(cached, len(prompt) - window)  # the source has forgotten part of the rest

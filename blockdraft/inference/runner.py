@@ -9,7 +9,7 @@ This runner has a row of the cache for each sequence. `flat_runner.py` puts them
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from blockdraft.devices import send
 from blockdraft.draft.cached import RingCache
 from blockdraft.inference.graphs import Graphs
 from blockdraft.inference.prefill import Prefill
+from blockdraft.inference.prefix_cache import Computed
 from blockdraft.inference.proposer import Lattice, Proposal, Proposer
 from blockdraft.inference.sampling import gumbel, noise_keys, penalized
 from blockdraft.inference.sequence import Sequence
@@ -79,7 +80,9 @@ class StepOutputs(NamedTuple):
     verdict: Verdict
     proposal: Proposal | None
     noise: Tensor | None  # [batch, guesses, k]: Gumbel noise for the proposal's candidates
+    # Of the accepted path, and of what follows it in the verdict's order:
     trace: Trace | None
+    features: Tensor | None = None
 
 
 class StepResult(NamedTuple):
@@ -88,6 +91,13 @@ class StepResult(NamedTuple):
     tokens: list[int]
     lattice: Lattice | None
     trace: Trace | None
+    features: Tensor | None = None  # unrounded, of the anchor and the accepted guesses
+
+    def cut(self, count: int) -> "StepResult":
+        """A decoding step's, for a sequence that took only its first tokens."""
+        trace = None if self.trace is None else Trace(*(each[:count] for each in self.trace))
+        features = None if self.features is None else self.features[:count]
+        return StepResult(self.tokens[:count], self.lattice, trace, features)
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -110,6 +120,13 @@ def padded(rows: list[list[int]], width: int) -> Tensor:
     return torch.tensor([row + row[-1:] * (width - len(row)) for row in rows])
 
 
+def along(values: Tensor, path: Tensor, branches: bool) -> Tensor:
+    """Those of a path's nodes. [batch, width, size], [batch, count] -> [batch, count, size]"""
+    if not branches:  # a slice copies nothing
+        return values[:, : path.shape[1]]
+    return values[torch.arange(len(path), device=path.device)[:, None], path]
+
+
 def newest_tokens(
     features: Tensor, span: Span, lengths: list[int], count: int
 ) -> tuple[Tensor, Span]:
@@ -125,13 +142,18 @@ def newest_tokens(
 
 
 class ModelRunner:
+    pads_into_rows = True  # whether a graph's padding overwrites the rows after the batch
+
     def __init__(
         self, target: Target, proposer: Proposer | None = None, trace_taps: tuple[int, ...] = ()
     ) -> None:
+        if proposer and trace_taps and trace_taps != proposer.taps:
+            raise ValueError(f"Traces must have the draft's taps, {proposer.taps}.")
         self.target = target
         self.proposer = proposer
         self.device = target.device
         self.records_traces = bool(trace_taps)
+        self.keeps_features = False  # whether a step's results have them, for a prefix cache
         self.taps = proposer.taps if proposer else trace_taps
         self.window = proposer.window if proposer else None
         # On a CPU, reading a result in mid-step is free.
@@ -144,11 +166,23 @@ class ModelRunner:
 
     def prefill(self, prefills: list[Prefill], first_row: int, propose: bool) -> list[StepResult]:
         """Into consecutive rows, which hold the cached parts of their prompts already."""
+        with self.no_grad():
+            hidden, features = self._run_prompts(prefills, first_row)
         sequences = [each.sequence for each in prefills]
+        return self.first_tokens(sequences, first_row, hidden, features, propose)
+
+    def first_tokens(
+        self,
+        sequences: list[Sequence],
+        first_row: int,
+        hidden: Tensor,
+        features: list[Tensor],
+        propose: bool,
+    ) -> list[StepResult]:
+        """From each prompt's final state, [batch, 1, hidden], and for traces its features."""
         prompts = [each.ids for each in sequences]
         groups = self._groups(sequences)
         with self.no_grad():
-            hidden, features = self._run_prompts(prefills, first_row)
             logits = self.target.logits(hidden)
 
             # From here on it is a decoding step, whose trees are the prompts' last tokens alone.
@@ -204,13 +238,69 @@ class ModelRunner:
             features, span = newest_tokens(features, span, lengths, self.window)
         self.proposer.observe(features, span, self.draft_cache)
 
+    def run_chunk(
+        self, sequence: Sequence, row: int, start: int, stop: int
+    ) -> tuple[Tensor, Tensor]:
+        """Prefill these positions. -> the last state [1, 1, hidden], and features on the host"""
+        recorded = []
+        with self.no_grad():
+            ids = torch.tensor(sequence.ids[start:stop])
+            for _, hidden, features in self._passes(sequence, row, ids, start):
+                last_state = hidden[:, -1:]
+                self._observe(sequence, row, start, features[0])
+                recorded.append(features[0].cpu())
+                start += features.shape[1]
+            return last_state, torch.cat(recorded)
+
+    def restore(self, sequence: Sequence, row: int, start: int, computed: Computed) -> None:
+        """Take the positions from `start` on from a prefix cache, in place of a pass."""
+        with self.no_grad():
+            places = self.kv_of(sequence, row, start, start + computed.length)
+            for place, stored in zip(places, computed.kv, strict=True):
+                place.copy_(stored)
+            self._observe(sequence, row, start, computed.features)
+
+    def kv_of(self, sequence: Sequence, row: int, start: int, stop: int) -> list[Tensor]:
+        """Views of these positions in the target's cache."""
+        first = sequence.slots.start
+        return self.cache.slots_of(self._cache_row(row), first + start, first + stop)
+
+    def _passes(
+        self, sequence: Sequence, row: int, ids: Tensor, start: int
+    ) -> Iterator[tuple[Span, Tensor, Tensor]]:
+        return self.target.prefill(
+            send(ids[None], self.device), row, self.cache, self.taps, [start]
+        )
+
+    def _observe(self, sequence: Sequence, row: int, start: int, features: Tensor) -> None:
+        """Give the proposer what it will read of a prompt's features from `start` on."""
+        stop = start + len(features)
+        if self.window is not None:
+            start = max(start, sequence.anchor_position + 1 - self.window)
+        if self.proposer is None or start >= stop:
+            return
+        at = Span.at(self._cache_row(row), [start], stop - start, self.device)
+        span = Span(at.rows, sequence.slots.start + at.slots, at.positions, at.end)
+        read = features[None, start - stop :].to(self.device)
+        self.proposer.observe(read, span, self.draft_cache)
+
+    def _cache_row(self, row: int) -> int:
+        return row
+
     def decode(
-        self, sequences: list[Sequence], trees: list[Tree], width: int, propose: bool
+        self,
+        sequences: list[Sequence],
+        trees: list[Tree],
+        width: int,
+        propose: bool,
+        next_row_is_free: bool = True,
     ) -> list[StepResult]:
         """One tree for each of the first rows, padded to `width` nodes."""
         groups = self._groups(sequences)
         end = max(each.anchor_position for each in sequences) + width
         rows = min(graphed_rows(len(sequences)), len(self.seen))
+        if self.pads_into_rows and not next_row_is_free:
+            rows = len(sequences)
         with self.no_grad():
             # Mixed sampling runs eagerly, or every mix would need a recording of its own.
             if self.graphs is None or len(groups) > 1 or rows * width > GRAPHED_TOKENS:
@@ -248,20 +338,26 @@ class ModelRunner:
 
         hidden, features = self.target(nodes.tokens.clamp(min=0), span, self.cache, self.taps)
         logits = self.target.logits(hidden)
-        trace = Trace.of(self.target, features, hidden, logits) if self.records_traces else None
         verdict = self._verify(logits, nodes, rows, span, groups)
 
         # Put the accepted path first. The next step overwrites what lies behind it.
         self.cache.keep(span, verdict.counts if width > 1 else None)
+        longest = int(verdict.counts.max()) if self.may_sync else width
+        path = verdict.order[:, :longest]
         if branches:
-            longest = int(verdict.counts.max()) if self.may_sync else width
-            self.cache.reorder(span, verdict.order[:, :longest])
+            self.cache.reorder(span, path)
             features = features.take_along_dim(verdict.order[..., None], dim=1)
+
+        trace = None
+        if self.records_traces:
+            hidden, logits = (along(each, path, branches) for each in (hidden, logits))
+            trace = Trace.of(self.target, features[:, :longest], hidden, logits)
+        kept = features[:, :longest] if self.keeps_features else None
 
         if self.proposer:
             self.proposer.observe(features, chain, self.draft_cache)
         proposal, noise = self._propose(verdict, rows, chain, groups) if propose else (None, None)
-        return StepOutputs(verdict, proposal, noise, trace)
+        return StepOutputs(verdict, proposal, noise, trace, kept)
 
     def _verify(
         self, logits: Tensor, nodes: Nodes, rows: RowInputs, span: Span, groups: Groups
@@ -318,14 +414,19 @@ class ModelRunner:
         if outputs.proposal is not None and outputs.noise is not None:
             on_host = outputs.proposal.on_host(), outputs.noise.cpu().numpy()
         traces = None if outputs.trace is None else outputs.trace.on_host()
+        features = None if outputs.features is None else outputs.features.cpu()
         results = []
         for row, sequence in enumerate(sequences):
             lattice = None
             if on_host is not None:
                 proposal, noise = on_host
                 lattice = proposal.lattice(row, noise[row], sequence.rule.draft_sampling)
-            trace = None if traces is None else traces.of_row(row)
-            results.append(StepResult(tokens[row][: counts[row]], lattice, trace))
+            count = counts[row]
+            trace = None
+            if traces is not None:
+                trace = Trace(*(each[:, :count] for each in traces)).of_row(row)
+            own = None if features is None else features[row, :count].clone()
+            results.append(StepResult(tokens[row][:count], lattice, trace, own))
         return results
 
     def _groups(self, sequences: list[Sequence]) -> Groups:
@@ -385,6 +486,13 @@ class ModelRunner:
             self.cache.move(source, destination, length)
             self.draft_cache.move(source, destination, length)
             self.seen[destination] = self.seen[source]
+
+    def swap(self, first: int, second: int, first_length: int, second_length: int) -> None:
+        """Exchange two rows, of which the first is still being prefilled."""
+        with self.no_grad():
+            self.cache.swap(first, second, first_length, second_length)
+            self.draft_cache.swap(first, second, first_length, second_length)
+            self.seen[first] = self.seen[second]
 
     def release(self) -> None:
         """Free the caches, unless recorded graphs point into them."""

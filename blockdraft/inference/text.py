@@ -69,7 +69,7 @@ class Stops:
             else:
                 pending += "".join(map(detokenizer.step, sequence.tokens[decoded_tokens:]))
                 decoded_tokens = len(sequence.tokens)
-                piece = pending[: len(pending) - self._begun_stop(pending)]
+                piece = pending[: len(pending) - self.begun_stop(pending)]
                 pending = pending[len(piece) :]
             if piece:
                 shown_characters += len(piece)
@@ -79,7 +79,7 @@ class Stops:
         text = self.chat.text(tokens).rstrip("\ufffd")  # a character may wait for its other bytes
         return any(string in text for string in self.strings)
 
-    def _begun_stop(self, text: str) -> int:
+    def begun_stop(self, text: str) -> int:
         """The length of the longest end of `text` that starts a stop string."""
         starts = (string[:length] for string in self.strings for length in range(len(string)))
         return max((len(start) for start in starts if text.endswith(start)), default=0)

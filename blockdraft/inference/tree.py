@@ -18,6 +18,7 @@ from blockdraft.inference.acceptance_model import (
 )
 from blockdraft.inference.corpus import EMPTY, Corpus
 from blockdraft.inference.lookup import Matches, NgramLookup
+from blockdraft.inference.prediction import Alignment, Prediction
 from blockdraft.inference.proposer import Lattice
 from blockdraft.inference.verification import PADDING, Nodes
 
@@ -43,6 +44,7 @@ class NodeEstimate(NamedTuple):
     model: AcceptanceModel
     evidence: Evidence
     next_probabilities: dict[int, float]
+    alignment: Alignment | None  # with the prediction
 
 
 @dataclass
@@ -135,7 +137,7 @@ class Growth:
 
 
 class TreeBuilder:
-    """Grows trees from the draft's candidates and the lookup's, which may have a corpus."""
+    """Grows trees from the draft's candidates, the lookup's, a corpus's and a prediction's."""
 
     def __init__(self, corpus: Corpus | None = None) -> None:
         self.corpus = corpus
@@ -156,9 +158,10 @@ class TreeBuilder:
         max_depth: int,
         min_probability: float = 0.0,
         may_branch: bool = True,
+        prediction: Prediction | None = None,
     ) -> Growth:
         """From an anchor or a chain."""
-        estimate = partial(self._estimate, lattice, lookup)
+        estimate = partial(self._estimate, lattice, lookup, prediction)
         return Growth(tree, estimate, max_depth, min_probability, may_branch)
 
     def grow(
@@ -170,9 +173,13 @@ class TreeBuilder:
         width: int,
         max_depth: int,
         may_branch: bool = True,
+        prediction: Prediction | None = None,
     ) -> Tree:
         """Add the likeliest nodes to an anchor or a chain, until it has `width` of them."""
-        self.start(tree, lattice, lookup, max_depth=max_depth, may_branch=may_branch).widen(width)
+        growth = self.start(
+            tree, lattice, lookup, max_depth=max_depth, may_branch=may_branch, prediction=prediction
+        )
+        growth.widen(width)
         return tree
 
     def learn(self, tree: Tree, emitted: list[int]) -> None:
@@ -181,7 +188,12 @@ class TreeBuilder:
             estimate.model.learn(estimate.evidence, token)
 
     def _estimate(
-        self, lattice: Lattice | None, lookup: NgramLookup | None, tree: Tree, node: int
+        self,
+        lattice: Lattice | None,
+        lookup: NgramLookup | None,
+        prediction: Prediction | None,
+        tree: Tree,
+        node: int,
     ) -> NodeEstimate:
         corpus = self.corpus
         if node == 0:
@@ -190,6 +202,7 @@ class TreeBuilder:
             index = 0
             matches = lookup.matches if lookup else {}
             ngram = corpus.ending(lookup.tokens) if corpus and lookup else EMPTY
+            alignment = prediction.alignment if prediction else None
         else:
             parent = tree.estimates[tree.parents[node]]
             token = tree.tokens[node]
@@ -198,6 +211,9 @@ class TreeBuilder:
             index = lattice.index(parent.depth, token) if lattice else 0
             matches = lookup.after(parent.matches, token) if lookup else {}
             ngram = corpus.after(parent.ngram, token) if corpus else EMPTY
+            alignment = None
+            if prediction and parent.alignment:
+                alignment = prediction.after(parent.alignment, token)
 
         drafted = None
         if lattice is not None and depth < lattice.guesses:
@@ -212,7 +228,11 @@ class TreeBuilder:
             evidence = gather_evidence_with_corpus(drafted, looked_up, successors, seen, is_root)
         model = self.without_draft if drafted is None else self.with_draft
         shares = model.probabilities(evidence)
-        return NodeEstimate(probability, depth, index, matches, ngram, model, evidence, shares)
+        if prediction and alignment:
+            shares = prediction.blended(alignment, shares)
+        return NodeEstimate(
+            probability, depth, index, matches, ngram, model, evidence, shares, alignment
+        )
 
 
 def as_nodes(trees: list[Tree], width: int) -> Nodes:

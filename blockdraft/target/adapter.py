@@ -246,12 +246,17 @@ class Target:
 
     def rows_that_fit(self, capacity: int, held_bytes: int = 0) -> int:
         """How many sequences of `capacity` tokens a cache may hold, in place of one this large."""
+        return max(1, self.row_cache_budget(held_bytes) // self.row_bytes(capacity))
+
+    def row_cache_budget(self, held_bytes: int) -> int:
         budget = self.free_bytes()
         if self.device.type != "cpu":  # half, as a cache is copied when it grows
             budget = (budget + held_bytes) // 2
-        # A pass holds a recurrent state before and after it.
-        row_bytes = capacity * self.probed.bytes_per_token() + 2 * self.probed.state_bytes()
-        return max(1, budget // row_bytes)
+        return budget
+
+    def row_bytes(self, capacity: int) -> int:
+        """A pass holds a recurrent state before and after it."""
+        return capacity * self.probed.bytes_per_token() + 2 * self.probed.state_bytes()
 
     def _probes(self, config: Any) -> Sequence[Tensor]:
         """Arbitrary token ids. [1, PROBED_TOKENS] each"""

@@ -15,6 +15,8 @@ from blockdraft.target.flash import Segments
 
 MOVED_AT_ONCE = 2048  # slots, which bounds the memory that a move takes
 
+State = dict[int, list[Tensor]]  # of one sequence's recurrent layers
+
 
 @dataclass(frozen=True)
 class Span:
@@ -123,6 +125,30 @@ class KVCache:
             pool[:, destination, :, :length] = pool[:, source, :, :length]
         for state in (state for states in self.states.values() for state in states):
             state[destination] = state[source]
+
+    def swap(self, first: int, second: int, first_length: int, second_length: int) -> None:
+        """Exchange the rows of two sequences."""
+        held = [each.clone() for each in self.slots_of(first, 0, first_length)]
+        state = self.state_of(first)
+        self.move(second, first, second_length)
+        for stored, own in zip(self.slots_of(second, 0, first_length), held, strict=True):
+            stored.copy_(own)
+        self.set_state(second, state)
+
+    def slots_of(self, row: int, start: int, stop: int) -> list[Tensor]:
+        """A view of each pool. [tensors, heads, slots, dim]"""
+        return [pool[:, row, :, start:stop] for pool in self.pools]
+
+    def state_of(self, row: int) -> State:
+        """A copy."""
+        return {layer: [each[row].clone() for each in own] for layer, own in self.states.items()}
+
+    def set_state(self, row: int, state: State) -> None:
+        for layer, found in state.items():
+            if layer not in self.states:
+                self.states[layer] = [new.new_zeros(self.rows, *new.shape) for new in found]
+            for stored, new in zip(self.states[layer], found, strict=True):
+                stored[row] = new
 
     def state_bytes(self) -> int:
         return sum(state[0].nbytes for states in self.states.values() for state in states)
