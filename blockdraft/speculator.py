@@ -24,6 +24,7 @@ from blockdraft.inference.engine import SPECULATIVE_BATCH, Engine
 from blockdraft.inference.models import Models
 from blockdraft.inference.sequence import Request
 from blockdraft.inference.text import Stops
+from blockdraft.inference.verification import rule_for
 from blockdraft.run.corpus import read_corpus
 from blockdraft.target.chat import Message, Refused
 
@@ -79,6 +80,15 @@ def seeds_for(seed: Any, count: int) -> list[int]:
     if len(seeds) != count:
         raise InputError(f"There are {len(seeds)} seeds for {count} prompts. Match them.")
     return [int(number("seed", each)) % 2**63 for each in seeds]
+
+
+def predictions_for(prediction: Any, count: int) -> list[str | None]:
+    texts = list(prediction) if isinstance(prediction, list | tuple) else [prediction] * count
+    if not all(text is None or isinstance(text, str) for text in texts):
+        raise InputError("prediction must be text, or a list with a text or None for each prompt.")
+    if len(texts) != count:
+        raise InputError(f"There are {len(texts)} predictions for {count} prompts. Match them.")
+    return texts
 
 
 class Speculator:
@@ -139,10 +149,12 @@ class Speculator:
         chain: bool = False,
         batch_size: int = SPECULATIVE_BATCH,
         tools: Sequence[dict[str, Any]] | None = None,
+        prediction: str | Sequence[str | None] | None = None,
     ) -> list[Result]:
         """Answer each prompt: a user message, a list of chat messages or a list of token ids.
 
-        Messages and `tools` may be in any spelling that logs are read in.
+        Messages and `tools` may be in any spelling that logs are read in. A `prediction` is text
+        that the answer may largely repeat, such as a file to edit. It affects only the speed.
         """
         if isinstance(prompts, Mapping):
             raise InputError("prompts must be a list. Pass one chat as [[message, ...]].")
@@ -160,9 +172,10 @@ class Speculator:
             draft_temperature=draft_temperature,
         )
         tree_nodes = checked_nodes(tree_nodes)
-        uses_trees = self._models.uses_trees(sampling, tree_nodes, chain)
+        uses_trees = self._uses_trees(sampling, tree_nodes, chain, prediction)
         stops = self._stops(stop)
         requests = self._requests(list(prompts), tools, max_new_tokens, sampling, seed, stops)
+        requests = self._predicted(requests, prediction)
         with self._engine(uses_trees, tree_nodes, batch_size) as engine:
             sequences = engine.generate(requests)
         return [
@@ -186,14 +199,16 @@ class Speculator:
         tree_nodes: int | None = None,
         chain: bool = False,
         tools: Sequence[dict[str, Any]] | None = None,
+        prediction: str | None = None,
         **sampling: Any,
     ) -> Iterator[str]:
         """One answer's text, piece by piece. Sampling takes the keywords of `generate`."""
         settings = checked_sampling(**sampling)
         tree_nodes = checked_nodes(tree_nodes)
-        uses_trees = self._models.uses_trees(settings, tree_nodes, chain)
+        uses_trees = self._uses_trees(settings, tree_nodes, chain, prediction)
         stops = self._stops(stop)
-        (request,) = self._requests([prompt], tools, max_new_tokens, settings, seed, stops)
+        requests = self._requests([prompt], tools, max_new_tokens, settings, seed, stops)
+        (request,) = self._predicted(requests, prediction)
 
         def pieces() -> Iterator[str]:  # apart, so that bad input is refused before the first read
             with self._engine(uses_trees, tree_nodes, 1) as engine:
@@ -218,6 +233,24 @@ class Speculator:
         finally:
             if not engine.has_work:
                 self._idle = {(uses_trees, nodes): engine}
+
+    def _uses_trees(
+        self, sampling: Sampling, nodes: int | None, chain: bool, prediction: Any
+    ) -> bool:
+        if prediction is None:
+            return self._models.uses_trees(sampling, nodes, chain)
+        if chain or rule_for(sampling).draws_chain:
+            raise InputError(
+                "A prediction needs trees and verify='coupled'. Remove it, or chain and verify."
+            )
+        return True
+
+    def _predicted(self, requests: list[Request], prediction: Any) -> list[Request]:
+        texts = predictions_for(prediction, len(requests))
+        return [
+            replace(request, prediction=self._models.chat.encode(text)) if text else request
+            for request, text in zip(requests, texts, strict=True)
+        ]
 
     def _stops(self, stop: str | Sequence[str] | None) -> Stops:
         return Stops(self._models.chat, [stop] if isinstance(stop, str) else list(stop or ()))

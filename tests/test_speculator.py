@@ -224,3 +224,32 @@ def test_a_drafts_copy_of_the_targets_table_is_not_held_twice(target_folder, tmp
     loaded = Speculator.from_pretrained(tmp_path / "draft", target_folder)._models.draft
     assert loaded.embed_tokens is None
     assert loaded.lm_head is not None
+
+
+def test_a_prediction_saves_passes_and_changes_no_text(tmp_path):
+    """These tokens are printable ASCII, so that a text encodes to the tokens that it came from."""
+    model = tiny.model(eos_token_id=None)
+    model.lm_head.weight.data[94:] = 0
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    plain = Speculator.from_pretrained(None, tmp_path)
+    (expected,) = plain.generate(["Hi"], 40)
+    predictions = [expected.text, "quite another text", None]
+    right, wrong, none = plain.generate(["Hi"] * 3, 40, prediction=predictions, tree_nodes=16)
+    assert right.tokens == wrong.tokens == none.tokens == expected.tokens
+    assert len(right.produced) == 3 < len(none.produced) / 3
+    assert "".join(plain.stream("Hi", 40, prediction=expected.text)) == expected.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prediction": [1]}, "must be text"),
+        ({"prediction": ["a", "b"]}, "2 predictions for 1 prompts"),
+        ({"prediction": "a", "chain": True}, "needs trees"),
+        ({"prediction": "a", "temperature": 1, "verify": "rejection"}, "needs trees"),
+    ],
+)
+def test_a_prediction_that_cannot_be_used_is_refused(speculator, options, message):
+    with pytest.raises(InputError, match=message):
+        speculator.generate(["Hi"], **options)
