@@ -1,6 +1,7 @@
 """Typed settings. Each field is a flag and a YAML key; None means "derive it"."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -746,6 +747,57 @@ class GenerateSettings(Settings):
         "verify only the draft's best path, as serving engines do: no token tree and no n-gram "
         "lookup",
     )
+
+
+@dataclass(frozen=True)
+class ServeSettings(Settings):
+    draft: str | None = setting(
+        None,
+        "the draft: a Hugging Face name, a folder or a GGUF file",
+        unset="none, so guesses come from n-gram lookup and from predictions",
+    )
+    host: str = setting(
+        "127.0.0.1", "the address to listen on; any but loopback needs a key in BLOCKDRAFT_API_KEY"
+    )
+    port: int = setting(8000, "the port; 0 picks a free one", least=0, most=65535)
+    model_name: str | None = setting(
+        None, "the name that clients give as `model`", unset="the target's"
+    )
+    batch_size: int = setting(8, "the answers that are generated at once", least=1, most=1024)
+    prefix_cache_gb: float = setting(
+        2.0,
+        "the memory, in GB, that keeps earlier prompts and answers for the requests that "
+        "continue them; 0 turns it off",
+        least=0,
+    )
+    max_queue: int = setting(
+        64, "the answers that may wait for a place in the batch; more get status 429", least=0
+    )
+    max_body_mb: float = setting(
+        4.0, "the size of a request's body, in MB; a larger one gets status 413", above=0
+    )
+    drain_seconds: int = setting(
+        600, "how long open requests may take to finish after SIGTERM", least=0, most=10**6
+    )
+    allow_host: list[str] | None = setting(
+        None,
+        "further names by which clients may reach the server, such as a proxy's",
+        unset="localhost; with another --host also this machine's name, and any IP address",
+    )
+    allow_origin: list[str] | None = setting(
+        None, "web pages that may use the server, such as http://localhost:3000", unset="none"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.allow_host or ():
+            if not re.fullmatch(r"[\w.-]+", name):
+                raise InputError(f"--allow-host takes a name with no port, not {name:.80}.")
+        for origin in self.allow_origin or ():
+            if not re.fullmatch(r"[a-z][a-z\d+.-]*://[^/*\s]+", origin):
+                raise InputError(
+                    f"--allow-origin must be like http://localhost:3000, not {origin:.80}."
+                )
 
 
 @dataclass(frozen=True)

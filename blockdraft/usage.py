@@ -26,6 +26,7 @@ TITLES: dict[type[Settings], str] = {
     config.ForecastSettings: "Logs and output",
     config.InspectSettings: "What to show",
     config.GenerateSettings: "Prompt and draft",
+    config.ServeSettings: "Draft, address and limits",
     config.Selection: "Draft and prompts",
     config.EvalSettings: "Measurement",
     config.CompareSettings: "Comparison",
@@ -67,6 +68,8 @@ PLACEHOLDERS = {
     "system_prompt": "TEXT",
     "server": "URL",
     "stop": "TEXT",
+    "host": "ADDRESS",
+    "allow_origin": "URL",
 }
 
 
@@ -281,6 +284,23 @@ COMMANDS = {
         defaults={
             "target": "the one that --draft or --corpus names; without them it is required",
             "seed": "a new one each time",
+        },
+    ),
+    "serve": Command(
+        summary="serve the target through the OpenAI API",
+        details="It answers /v1/chat/completions and /v1/completions with token trees, n-gram "
+        "lookup, predicted outputs and a prefix cache, for one user or a small team on one "
+        "device. It needs the extra `serve`. If BLOCKDRAFT_API_KEY is set, clients must send that "
+        "key.",
+        example="blockdraft serve --draft runs/default/draft --port 8000",
+        groups=(config.ServeSettings, *MODEL, config.Speculation),
+        defaults={
+            "target": f"the one that --draft or --corpus names, or else {config.DEFAULT_TARGET}",
+            "max_new_tokens": "the rest of the context",
+            "tree_nodes": "the fastest size at each step",
+        },
+        texts={
+            "max_new_tokens": "the most tokens in a chat's answer, if its request sets no limit"
         },
     ),
     "export": Command(

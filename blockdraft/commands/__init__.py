@@ -5,6 +5,7 @@ from blockdraft.commands.diagnosis import doctor
 from blockdraft.commands.drafts import export, generate
 from blockdraft.commands.evaluation import check, evaluate, report
 from blockdraft.commands.forecasting import forecast
+from blockdraft.commands.serving import serve
 from blockdraft.commands.sources import inspect
 from blockdraft.commands.training import prepare, run, train
 
@@ -20,5 +21,6 @@ __all__ = [
     "prepare",
     "report",
     "run",
+    "serve",
     "train",
 ]

@@ -22,10 +22,10 @@ from blockdraft.eval.results import Baseline, ServedRound
 from blockdraft.sources.example import Skips
 from blockdraft.target.chat import Chat
 
-COUNTER_PREFIXES = ("vllm:spec_", "llamacpp:spec_", "sglang:spec_")
+COUNTER_PREFIXES = ("vllm:spec_", "llamacpp:spec_", "sglang:spec_", "blockdraft:spec_")
 LARGEST_COUNT = 2**64
 POSITION_DIGITS = 3  # each position up to the highest gets an entry in the results
-# vLLM and llama.cpp count these three, and SGLang the last.
+# vLLM, llama.cpp and `blockdraft serve` count these three, and SGLang the last.
 DRAFTS = "spec_decode_num_drafts"
 ACCEPTED = "spec_decode_num_accepted_tokens"
 ACCEPTED_AT = "spec_decode_num_accepted_tokens_per_pos"
