@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -40,11 +41,12 @@ def make_app(
     model: ServedModel, scheduler: Scheduler, access: Access, max_body_bytes: int
 ) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    large_bodies = ThreadPoolExecutor(1)
     for path, prepare in (
         ("/v1/chat/completions", model.prepare_chat),
         ("/v1/completions", model.prepare_completion),
     ):
-        endpoint = Endpoint(model, prepare, scheduler, max_body_bytes)
+        endpoint = Endpoint(model, prepare, scheduler, max_body_bytes, large_bodies)
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     entry = {
         "id": model.name,

@@ -7,13 +7,13 @@ import asyncio
 import json
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -24,6 +24,8 @@ from blockdraft.serve.replies import Reply
 from blockdraft.serve.scheduler import Scheduler
 
 STALL_SECONDS = 60  # for a client to send its body, or to take a piece of the reply
+LAST_WORDS_SECONDS = 1
+LARGE_BODY = 100_000  # bytes
 CLIENT_LEFT = 499  # in the metrics, as nginx counts it
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -50,6 +52,7 @@ class Endpoint:
     prepare: Callable[[bytes], Prepared]
     scheduler: Scheduler
     max_body_bytes: int
+    large_bodies: ThreadPoolExecutor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status = await Exchange(self, Request(scope, receive), send).run()
@@ -64,19 +67,24 @@ class Exchange:
         self.arrived = time.monotonic()
         self.is_streaming = False
         self.has_left = False
+        self.patience: float = STALL_SECONDS
         self.changed = asyncio.Event()  # an answer has grown, or the client has left
 
     async def run(self) -> int:
         """Returns the status, which for a stream may differ from the one that it began with."""
         try:
             with self.endpoint.scheduler.in_flight():
-                prepared = await run_in_threadpool(self.endpoint.prepare, await self._body())
+                prepared = await self._prepare(await self._body())
                 await self._answer(prepared)
             return HTTPStatus.OK
         except ClientDisconnect:
             return CLIENT_LEFT
         except ApiError as error:
             return await self._refuse(error)
+        except asyncio.CancelledError:  # by a shutdown that waits no longer
+            self.patience = LAST_WORDS_SECONDS
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+            return await self._refuse(ApiError("The server is shutting down.", status=status))
         except Exception as error:  # noqa: BLE001 (logged, and the client gets a 500)
             log_fault("A request", error)
             return await self._refuse(server_fault())
@@ -103,6 +111,13 @@ class Exchange:
         if size > (most := self.endpoint.max_body_bytes):
             message = f"The body is over {most:,} bytes. Shorten it, or raise --max-body-mb."
             raise ApiError(message, None, "body_too_large", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+
+    async def _prepare(self, body: bytes) -> Prepared:
+        """Tokenizing takes far more memory than its text, so large bodies take turns."""
+        threads = self.endpoint.large_bodies if len(body) > LARGE_BODY else None
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, self.endpoint.prepare, body
+        )
 
     async def _answer(self, prepared: Prepared) -> None:
         scheduler = self.endpoint.scheduler
@@ -164,7 +179,7 @@ class Exchange:
     async def _send(self, message: Message) -> None:
         """A client that has stopped reading counts as gone."""
         try:
-            async with asyncio.timeout(STALL_SECONDS):
+            async with asyncio.timeout(self.patience):
                 await self.send(message)
         except OSError as error:  # a timeout too
             raise ClientDisconnect from error

@@ -19,6 +19,7 @@ MOST_STOPS = 32
 LONGEST_STOP = 256  # characters
 LONGEST_NAME = 256
 MOST_TOKENS = 2**31
+MOST_VALUES = 50_000  # in a body's JSON
 
 # They say who asks, or why, and leave the answer as it is.
 DESCRIPTIVE = ("user", "metadata", "safety_identifier", "prompt_cache_key")
@@ -174,14 +175,26 @@ class CompletionParameters(Parameters):
     suffix: str | None = None
 
 
-def read_fields(body: bytes) -> dict[str, Any]:
+def has_more_values(body: bytes, most: int) -> bool:
+    """Told from the punctuation. Parsing a million values would hold up every other thread."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * most:  # a value has up to two, and so has its key
+        return True
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    return sum(map(outside_strings.count, (b",", b"[", b"{"))) > most
+
+
+def read_fields(body: bytes, max_length: int) -> dict[str, Any]:
+    most = MOST_VALUES + max_length  # a prompt may be a list of token ids
+    if has_more_values(body, most):
+        raise ApiError(f"The body holds more than {most:,} JSON values. Shorten it.")
     too_deep = ApiError(f"The body is nested more than {MAX_DEPTH} deep.")
     try:
-        fields = json.loads(body)
+        fields = json.loads(body.decode("utf-8-sig"))
     except RecursionError:
         raise too_deep from None
     except ValueError:
-        raise ApiError("The body is not valid JSON.") from None
+        raise ApiError("The body is not valid JSON in UTF-8.") from None
     if not isinstance(fields, dict):
         raise ApiError("The body must be a JSON object.")
     if is_too_deep(fields):

@@ -60,7 +60,7 @@ class ServedModel:
             raise ApiError(message, "model", "model_not_found", HTTPStatus.NOT_FOUND)
 
     def prepare_chat(self, body: bytes) -> Prepared:
-        fields = read_fields(body)
+        fields = read_fields(body, self.max_length)
         asked = ChatParameters.of(fields)
         self.check_name(asked.model)
         self._check_choices(asked.n)
@@ -79,7 +79,7 @@ class ServedModel:
         return replace(prepared, tools=tools)
 
     def prepare_completion(self, body: bytes) -> Prepared:
-        asked = CompletionParameters.of(read_fields(body))
+        asked = CompletionParameters.of(read_fields(body, self.max_length))
         self.check_name(asked.model)
         self._check_choices(asked.n * len(asked.prompt))
         if asked.suffix and not self.chat.can_infill:

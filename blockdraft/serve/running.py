@@ -1,5 +1,7 @@
 """uvicorn, from the first request to the end of the last stream."""
 
+import gc
+import signal
 import socket
 from types import FrameType
 
@@ -26,12 +28,12 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter) or not self.scheduler.is_running
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        note("Finishing the open requests. A second signal drops them.")
+        note("Finishing the open requests. A second Ctrl-C drops them.")
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own would raise the signal again afterwards, before anything is saved."""
-        self.force_exit = self.should_exit
+        self.force_exit = self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
 
@@ -50,4 +52,5 @@ def run_until_stopped(
         server_header=False,
         timeout_graceful_shutdown=drain_seconds,
     )
+    gc.freeze()  # a collection that walks all of torch and transformers would pause every stream
     Server(config, address.url, scheduler).run([address.hand_over()])

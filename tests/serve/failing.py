@@ -1,9 +1,10 @@
-"""`blockdraft`, with faults whose messages quote the prompt, as a library's may."""
+"""`blockdraft`, with little patience, and faults whose messages quote the prompt."""
 
 import sys
 
 from blockdraft.cli import main
 from blockdraft.inference.engine import Engine
+from blockdraft.serve import exchange
 from blockdraft.target.chat import Chat
 
 FATAL_TOKENS = 7  # a request with this limit fails the engine
@@ -24,6 +25,7 @@ def failing_encode(self, text, special=False):
 
 
 if __name__ == "__main__":
+    exchange.STALL_SECONDS = 0.5
     Engine.submit = failing_submit
     Chat.encode = failing_encode
     sys.exit(main())

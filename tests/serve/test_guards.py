@@ -80,8 +80,10 @@ class TestRunningServer:
         assert server.http.post("/v1/completions", content=chunked, headers=JSON).status_code == 200
 
     def test_a_body_that_is_no_request_is_refused(self, server):
+        many = b"[" * 60_000
+        assert "JSON values" in server.http.post(CHAT, content=many, headers=JSON).text
         deep = b'{"metadata": ' + b"[" * 400 + b"]" * 400 + b"}"
-        for content in (b"", b"{", b"[]", b"\xff\xfe\x00", b"9" * 9000, b"[" * 90_000, deep):
+        for content in (b"", b"{", b"[]", b"\xff\xfe\x00", b"9" * 9000, b"[" * 40_000, deep):
             assert status_of_error(server.http.post(CHAT, content=content, headers=JSON)) == 400
 
 

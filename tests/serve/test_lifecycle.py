@@ -91,6 +91,28 @@ def test_rows_are_freed_the_queue_is_bounded_and_sigterm_finishes_streams(endles
         assert "Traceback" not in server.job.err
 
 
+def test_a_stream_that_outlasts_the_drain_ends_with_an_error(endless):
+    with serving("--target", endless, "--drain-seconds", 0) as server:
+        stream = complete(server, stream=True)
+        server.job.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.job.wait() == 0
+        assert "Traceback" not in server.job.err
+
+
+def test_a_client_that_stops_reading_or_sending_is_dropped(endless):
+    flags = "--target", endless, "--model-name", "x" * 100_000  # so chunks soon fill any buffer
+    with serving(*flags, program=(failing.__file__,)) as server:
+        with unread(server, stream=True):
+            wait_until(lambda: server.metric("finished_answers_total", reason="abort") == 1)
+        with closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as stalled:
+            headers = {"Content-Type": "application/json", "Content-Length": "9"}
+            stalled.request("POST", "/v1/completions", "{", headers)
+            assert stalled.getresponse().status == 408
+        assert server.stop() == 0
+
+
 def test_a_fault_reaches_each_client_and_logs_no_prompt(endless):
     with serving("--target", endless, program=(failing.__file__,)) as server:
         with pytest.raises(openai.InternalServerError):

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
+from blockdraft.serve.parameters import has_more_values
 from blockdraft.serve.parsing import AnswerFormat
 from blockdraft.serve.prompts import ServedModel
 from blockdraft.serve.replies import Reply
@@ -115,6 +116,27 @@ PIECES = *SPECIAL[1:], call(1), "\n", " ", "a", "ab", "é", "<", "{", "<|endofte
 def test_the_parts_do_not_depend_on_when_tokens_come(family, pieces, stop, stride):
     text = "".join(pieces)
     assert parsed(family, text, stride, stop=stop) == parsed(family, text, 10**6, stop=stop)
+
+
+TEXTS = st.text('a,[{"\\')
+
+
+def count_values(value):
+    items = list(value.values()) if isinstance(value, dict) else value
+    return sum(1 + count_values(item) for item in items) if isinstance(items, list) else 0
+
+
+@given(
+    st.recursive(
+        TEXTS | st.integers(),
+        lambda inner: st.lists(inner, min_size=1) | st.dictionaries(TEXTS, inner, min_size=1),
+    )
+)
+def test_values_are_counted_without_parsing_whatever_their_strings_hold(value):
+    body = json.dumps([value]).encode()
+    count = count_values([value])
+    assert has_more_values(body, count - 1)
+    assert not has_more_values(body, count)
 
 
 def test_a_completion_keeps_the_space_that_sentencepiece_drops():

@@ -84,7 +84,9 @@ def trained_target(folder):
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    with serving("--target", trained_target(tmp_path_factory.mktemp("qwen"))) as served:
+    with serving(
+        "--target", trained_target(tmp_path_factory.mktemp("qwen")), "--tree-nodes", 8
+    ) as served:
         yield served
 
 
@@ -144,6 +146,22 @@ def test_tool_choice_none_hides_the_tools_and_plain_text_keeps_its_spaces(ask):
 def test_a_template_can_open_the_reasoning(ask, switch):
     message = ask(user("A"), extra_body=switch).message
     assert (message.reasoning_content, message.content) == ("Why", "Yes")
+
+
+def test_a_right_prediction_is_mostly_accepted_and_saves_passes(qwen):
+    def answer(**options):
+        before = qwen.metric("spec_decode_num_drafts_total")
+        reply = qwen.client.chat.completions.create(
+            model=qwen.model, messages=user("C"), tools=TOOLS, temperature=0, **options
+        )
+        assert reply.choices[0].message.content == BROKEN
+        passes = qwen.metric("spec_decode_num_drafts_total") - before
+        return reply.usage.completion_tokens_details, passes
+
+    _, plain_passes = answer()
+    counts, passes = answer(prediction={"type": "content", "content": BROKEN})
+    assert counts.accepted_prediction_tokens > counts.rejected_prediction_tokens
+    assert passes < plain_passes / 2
 
 
 def test_what_needs_constrained_decoding_is_refused(ask):
