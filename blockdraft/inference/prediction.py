@@ -10,6 +10,7 @@ from collections import defaultdict
 from math import log2
 from typing import NamedTuple
 
+from blockdraft.inference.acceptance_model import ANY_OTHER
 from blockdraft.inference.lookup import Matches
 
 NEAREST = 12  # occurrences of a token that are tried, on each side of the cursor
@@ -19,7 +20,7 @@ NEAR = 8  # tokens past the cursor, within which a match begins as a settled one
 DISTANCE_WEIGHT = 0.5  # matching tokens that a place needs more, for twice the distance
 BACKWARD = 4  # a step back counts as so many forward
 # Guesses that were right and wrong, as assumed at the start, by the bit length of their run.
-PRIORS = ((0.4, 1.6), (1.0, 3.0), (2.0, 2.0), (5.0, 1.0), (15.0, 1.0), (50.0, 1.0))
+PRIORS = ((0.2, 1.8), (1.0, 4.0), (2.0, 3.0), (3.0, 1.0), (8.0, 1.0), (40.0, 1.0))
 
 
 class Alignment(NamedTuple):
@@ -37,18 +38,18 @@ class Prediction:
             self.positions[token].append(position)
         self.alignment = Alignment(0, SURE_RUN, 0, {-1: SURE_RUN})
         self.right = [right for right, _ in PRIORS]
-        self.tried = [right + wrong for right, wrong in PRIORS]
+        self.wrong = [wrong for _, wrong in PRIORS]
         self.accepted: set[int] = set()  # the positions that came into the answer as guesses
 
     def follow(self, token: int, was_guessed: bool) -> None:
         """Take in the answer's next token."""
         position, run, _, _ = self.alignment
-        if position < len(self.tokens):
-            self.tried[run.bit_length()] += 1
-            if self.tokens[position] == token:
-                self.right[run.bit_length()] += 1
-                if was_guessed:
-                    self.accepted.add(position)
+        if self.tokens[position : position + 1] == [token]:
+            self.right[run.bit_length()] += 1
+            if was_guessed:
+                self.accepted.add(position)
+        else:
+            self.wrong[run.bit_length()] += 1
         self.alignment = self.after(self.alignment, token)
 
     def after(self, alignment: Alignment, token: int) -> Alignment:
@@ -67,17 +68,22 @@ class Prediction:
         return Alignment(best + 1, matches[best], cursor, matches)
 
     def blended(self, alignment: Alignment, shares: dict[int, float]) -> dict[int, float]:
-        """The other sources' probabilities for the next token, with its own guess raised."""
+        """The other sources' probabilities for the next token, with its own guess raised.
+
+        The guess gets its odds against all tokens but their best one, so a doubtful guess takes
+        little from a sure one.
+        """
         if alignment.position >= len(self.tokens):
             return shares
         guess = self.tokens[alignment.position]
         kind = alignment.run.bit_length()
-        trust = self.right[kind] / self.tried[kind]
+        best = max((share for token, share in shares.items() if token != ANY_OTHER), default=0.0)
+        weight = (1 - best) * self.right[kind] / self.wrong[kind]
         known = shares.get(guess, 0.0)
-        if trust <= known:
+        if weight <= known:
             return shares
-        scale = (1 - trust) / (1 - known)
-        return {token: scale * share for token, share in shares.items()} | {guess: trust}
+        total = 1 - known + weight
+        return {token: share / total for token, share in (shares | {guess: weight}).items()}
 
     def _matches_after(self, alignment: Alignment, token: int) -> Matches:
         cursor = alignment.cursor
