@@ -32,9 +32,10 @@ from blockdraft.inference.prefix_cache import PrefixCache
 from blockdraft.inference.proposer import Proposer
 from blockdraft.inference.runner import ModelRunner, StepResult
 from blockdraft.inference.sequence import Request, Sequence
-from blockdraft.target.adapter import Target
+from blockdraft.target.adapter import Target, device_kind
 
 SPECULATIVE_BATCH = 8  # with a block in each row, a few rows already fill a pass
+STEPS_PER_CHUNK = {"cpu": 4, "cuda": 1}  # of decoding, within a prompt; a CPU's chunk is slow
 
 
 class Engine:
@@ -72,7 +73,7 @@ class Engine:
             size = prefill_chunk or target.shape.context_limit
             self.chunks = ChunkedPrefill(self.runner, size, prefix_cache)
         self.arrivals = 0
-        self.decoding_is_due = False  # after a chunk
+        self.due_steps = 0  # of decoding, before the next chunk
         self.refused: tuple[Sequence, ...] = ()  # the last batch that memory had no room for
         self.waiting: deque[Sequence] = deque()
         # In the order of the batch's rows. A finished sequence marks a free row.
@@ -155,17 +156,18 @@ class Engine:
         self._give_rows()
         prefilling = [each for each in self.rows if each.is_prefilling]
         decoding = len(self.rows) - len(prefilling)
-        if decoding and (self.decoding_is_due or not prefilling):
-            self.decoding_is_due = False
+        if decoding and (self.due_steps or not prefilling):
+            self.due_steps = max(0, self.due_steps - 1)
             self._put_prefilling_last(decoding)
             return self._decode(self.rows[:decoding])
 
-        self.decoding_is_due = True
         sequence = chunks.choose(prefilling)
         row = self.rows.index(sequence)
         result = chunks.advance(sequence, row, self._wants_proposals([sequence]))
         if result is None:
+            self.due_steps = STEPS_PER_CHUNK[device_kind(self.target.device)]
             return []
+        self.due_steps = 1
         self._begin(sequence, result)
         return [sequence]
 
