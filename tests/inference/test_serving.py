@@ -1,5 +1,6 @@
 """An engine that serves: the prefix cache, chunked prefill, room on demand, and traces."""
 
+import copy
 import random
 from dataclasses import replace
 from functools import cache
@@ -18,8 +19,10 @@ from blockdraft.inference.proposer import DraftProposer
 from blockdraft.inference.sequence import Request
 from blockdraft.target import packing
 from blockdraft.target.adapter import Target
+from blockdraft.target.loading import load_target
 from blockdraft.target.trace import Trace
-from tests import tiny
+from tests import families, tiny
+from tests.inference import recording
 
 NODES = 6
 PLENTY = 2**30
@@ -125,3 +128,156 @@ def test_random_submits_aborts_and_evictions_change_no_token_and_no_trace(
     assert not any(each.features for each in sequences)
     assert all(each.cached_tokens < len(each.request.prompt) for each in sequences)
     assert_as_plain_decoding(engine, sequences)
+
+
+def computed_tokens(engine, monkeypatch):
+    """A list that gains the length of each chunk."""
+    lengths = []
+    run = engine.runner.run_chunk
+
+    def noted(sequence, row, start, stop):
+        lengths.append(stop - start)
+        return run(sequence, row, start, stop)
+
+    monkeypatch.setattr(engine.runner, "run_chunk", noted)
+    return lengths
+
+
+def scores_of(engine, request):
+    sequence = engine.submit(request)
+    scores = [each.lattice.scores for each in engine.run() if not each.finished]
+    return sequence, scores
+
+
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_next_turn_pays_for_its_new_tokens_and_a_new_draft_guesses_as_without_the_cache(
+    kind, window, monkeypatch
+):
+    target = small(kind)
+    prefixes = PrefixCache(PLENTY)
+    (first,) = serving(target, prefixes, window=window).generate([Request(SYSTEM, 12)])
+    request = Request([*first.ids, 3], 10, Sampling(1.0))
+    engine = serving(target, prefixes, window=window, seed=1)
+    computed = computed_tokens(engine, monkeypatch)
+    ours, scores = scores_of(engine, request)
+    assert computed == [2]
+    assert ours.cached_tokens == len(first.ids) - 1
+
+    expected, fresh = scores_of(serving(target, chunk=None, window=window, seed=1), request)
+    assert (ours.tokens, ours.produced) == (expected.tokens, expected.produced)
+    torch.testing.assert_close(scores, fresh, atol=1e-4, rtol=0)
+
+
+def test_a_recurrent_target_resumes_near_a_prompts_end_and_where_prompts_have_parted():
+    engine = serving(small("recurrent"), PrefixCache(PLENTY))
+    prompts = [SYSTEM, [*SYSTEM[:-1], 4, 4], [*SYSTEM[:15], 4] * 2, [*SYSTEM[:15], 4, 4, 4]]
+    answers = [engine.generate([Request(prompt, 3)])[0] for prompt in prompts]
+    assert [each.cached_tokens for each in answers] == [0, 27, 0, 15]
+    assert_as_plain_decoding(engine, answers)
+
+
+def test_prompts_that_arrive_together_compute_their_shared_start_once(monkeypatch):
+    engine = serving(small("rows"), PrefixCache(PLENTY))
+    computed = computed_tokens(engine, monkeypatch)
+    engine.generate([Request([*SYSTEM, n, n], 3) for n in range(4)])
+    assert sum(computed) == len(SYSTEM) + 4 * 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prefill_can_be_aborted_and_its_retry_goes_on_from_there(kind):
+    engine = serving(small(kind), PrefixCache(PLENTY))
+    aborted = engine.submit(Request(SYSTEM, 5))
+    assert engine.step() == engine.step() == []
+    engine.abort(aborted)
+    assert not engine.has_work
+    (retry,) = engine.generate([aborted.request])
+    assert retry.cached_tokens == 14
+    assert_as_plain_decoding(engine, [retry])
+
+
+def test_no_prefix_passes_to_another_salt_or_to_an_engine_with_other_taps():
+    prefixes = PrefixCache(PLENTY)
+    engine = serving(small("rows"), prefixes)
+    requests = [Request(SYSTEM, 2, cache_salt=salt) for salt in (None, "a", "b", "a")]
+    assert [engine.generate([each])[0].cached_tokens for each in requests] == [0, 0, 0, 29]
+    plain = Engine(engine.target, prefix_cache=prefixes)
+    assert [plain.generate(requests[:1])[0].cached_tokens for _ in range(2)] == [0, 29]
+
+
+def test_a_long_prefill_stalls_neither_a_stream_nor_a_short_prompt_and_is_not_starved():
+    engine = Engine(small("rows"), max_batch_size=3, prefill_chunk=5)
+    stream = engine.submit(Request([1], 100))
+    engine.step()
+    long = engine.submit(Request(SYSTEM * 2, 1))
+    shorts = []
+    while not long.finished:
+        if all(each.finished for each in shorts):
+            shorts.append(engine.submit(Request([2, 3], 1)))
+        assert stream in engine.step() + engine.step()
+    assert 10 <= len(shorts) <= 13  # one after each of the long prompt's 12 chunks
+
+
+@pytest.mark.parametrize("kind", ["rows", "flat"])
+def test_answers_without_a_limit_run_side_by_side_in_a_cache_that_is_kept(kind, monkeypatch):
+    """Memory holds no sequence of the context's 512 tokens."""
+    engine = Engine(small(kind), max_batch_size=4, prefill_chunk=7)
+    limit_memory(monkeypatch, engine, 300)
+    caches = []
+    for _ in range(3):
+        for n in range(4):
+            engine.submit(Request(SYSTEM[: 3 + n], 512, stops=lambda tokens: len(tokens) == 12))
+        assert max(len(engine.step()) for _ in range(40)) == 4
+        assert not engine.has_work
+        caches.append(engine.runner.cache)
+    assert caches[0] is caches[2]
+    assert 0 < caches[0].rows * caches[0].capacity <= 300
+
+
+@pytest.mark.parametrize("prefix_bytes", [0, PLENTY])
+@pytest.mark.parametrize("kind", ["rows", "recurrent", "flat"])
+def test_answers_that_outgrow_the_memory_are_preempted_and_lose_nothing(
+    kind, prefix_bytes, monkeypatch
+):
+    engine = serving(small(kind), PrefixCache(prefix_bytes), window=4)
+    limit_memory(monkeypatch, engine, 80)
+    sequences = [engine.submit(Request([n], 36, Sampling(1.0, seed=n))) for n in range(3)]
+    preempted = {each for _ in engine.run() for each in engine.waiting if each.tokens}
+    assert preempted
+    assert sequences[0] not in preempted
+    assert all(sum(each.produced) == 35 for each in sequences)
+    assert_as_plain_decoding(engine, sequences)
+
+
+@pytest.mark.parametrize("kind", ["rows", "flat"])
+def test_a_graphs_padding_spares_a_prompt_that_is_half_prefilled(kind, monkeypatch):
+    """Five rows are padded to six."""
+    target = copy.copy(small(kind))
+    target.uses_graphs = True
+    with recording.stand_in(monkeypatch) as captures:
+        engine = serving(target, PrefixCache(PLENTY), rows=6)
+        sequences = [engine.submit(Request([n], 40, Sampling(1.0, seed=n))) for n in range(5)]
+        while not sequences[-1].tokens:
+            engine.step()
+        sequences.append(engine.submit(Request([4, *SYSTEM], 3, Sampling(1.0))))
+        while not sequences[-1].finished:
+            engine.step()
+        assert not any(each.finished for each in sequences[:5])
+        assert sum(each.graph.replays for each in captures) > 0
+    engine.target = small(kind)
+    assert_as_plain_decoding(engine, sequences)
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_each_family_resumes_from_a_cached_prefix_as_transformers_would(name, tmp_path):
+    model = families.publish(families.FAMILIES[name], tmp_path)
+    target = load_target(str(tmp_path), "fp32")
+    target.stop_ids = frozenset()
+    engine = Engine(target, prefix_cache=PrefixCache(PLENTY), prefill_chunk=12)
+    (first,) = engine.generate([Request(tiny.ids(20, 0, 200).tolist(), 2)])
+    engine.generate([Request([1] * 12, 1)])  # it overwrites the row
+    (second,) = engine.generate([Request([*first.ids, 5, 6], 4)])
+    assert second.cached_tokens == len(first.ids) - 1
+    with torch.no_grad():
+        logits = model(torch.tensor([second.ids[:-1]]), use_cache=False).logits
+    assert second.tokens == logits[0, -4:].argmax(dim=-1).tolist()
