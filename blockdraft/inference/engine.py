@@ -35,7 +35,7 @@ from blockdraft.inference.sequence import Request, Sequence
 from blockdraft.target.adapter import Target, device_kind
 
 SPECULATIVE_BATCH = 8  # with a block in each row, a few rows already fill a pass
-STEPS_PER_CHUNK = {"cpu": 4, "cuda": 1}  # of decoding, within a prompt; a CPU's chunk is slow
+STEPS_PER_CHUNK = {"cpu": 2, "cuda": 1}  # of decoding, within a prompt; a CPU's chunk is slow
 
 
 class Engine:

@@ -28,7 +28,7 @@ from blockdraft.target.identity import Identity
 from blockdraft.target.loading import load_model, load_shape, load_target, load_tokenizer, locate
 from blockdraft.target.packed import packed
 
-SERVING_CHUNK = {"cpu": 128, "cuda": 1024}  # tokens of a prompt between two decoding steps
+SERVING_CHUNK = {"cpu": 64, "cuda": 1024}  # tokens of a prompt between two decoding steps
 
 
 def chat_for(

@@ -1,7 +1,8 @@
 """Room in the KV cache for a server's requests, which seldom say how long their answers may be.
 
 A sequence gets room for the tokens that it has, and more as it grows. The cache grows in large
-steps and is kept between requests, so most requests allocate nothing.
+steps and is kept between requests, so most requests allocate nothing. On a CPU, whose memory is
+taken only when it is written, the rows start as large as they may be.
 """
 
 from blockdraft.inference.admission import FEWEST_SLOTS, GROWTH, FlatAdmission
@@ -39,18 +40,22 @@ class RowsOnDemand:
 
         longest = target.shape.context_limit + self.width
         roomy, tight = (min(longest, round_up(int(needed * x), ROW_STEP)) for x in (ROOMY, TIGHT))
-        kept = runner.cache.capacity if needed <= runner.cache.capacity else roomy
         promised = promised_bytes(runner, self.prefix_cache)
         budget = target.row_cache_budget(runner.cache.nbytes() - promised)
-        for capacity in (kept, roomy, tight):
+        ample = runner.cache.capacity
+        wanted = max(power_of_two(rows), runner.cache.rows)
+        if runner.device.type == "cpu":
+            per_row = budget // max_batch_size - target.row_bytes(0)
+            ample = min(longest, per_row // target.probed.bytes_per_token())
+            wanted = max_batch_size
+        for capacity in (ample if ample >= needed else roomy, roomy, tight):
             fitting = budget // target.row_bytes(capacity)
             if fitting >= rows:
                 break
         if rows > max(1, fitting):
             return False
-        wanted = min(max_batch_size, max(power_of_two(rows), runner.cache.rows))
-        has_content = any(each.held_tokens for each in sequences)
-        runner.reserve(max(rows, min(wanted, fitting)), capacity, has_content)
+        rows = max(rows, min(wanted, fitting, max_batch_size))
+        runner.grow(rows, capacity, [each.held_tokens for each in sequences])
         return True
 
 

@@ -465,6 +465,16 @@ class ModelRunner:
             self.draft_cache = self.draft_cache.resized(rows, self._draft_capacity(capacity))
         self._set_rows(rows)
 
+    def grow(self, rows: int, capacity: int, lengths: list[int]) -> None:
+        """Change to lazy caches of this size, and keep so many tokens of each row."""
+        self.graphs = None
+        if not any(lengths):
+            self.release()  # so that two caches need not fit at once
+        with self.no_grad():
+            self.cache = self.cache.grown(rows, capacity, lengths)
+            self.draft_cache = self.draft_cache.grown(rows, self._draft_capacity(capacity), lengths)
+        self._set_rows(rows)
+
     def _draft_capacity(self, capacity: int) -> int:
         """A ring holds the window, and the rejected tokens of the widest pass."""
         if self.proposer is None or self.window is None:

@@ -3,6 +3,8 @@
 In both, to roll back is to write at an earlier position.
 """
 
+import math
+import mmap
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,12 @@ from blockdraft.target.flash import Segments
 MOVED_AT_ONCE = 2048  # slots, which bounds the memory that a move takes
 
 State = dict[int, list[Tensor]]  # of one sequence's recurrent layers
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """On the CPU. A page takes memory, and the time to clear it, only once it is written."""
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,9 @@ class Span:
 class KVCache:
     """One row per sequence. Readers mask by position, so rejected entries are never erased."""
 
-    def __init__(self, rows: int, capacity: int) -> None:
+    def __init__(self, rows: int, capacity: int, is_lazy: bool = False) -> None:
+        """If `is_lazy`, a CPU spends nothing on the slots that are never written."""
+        self.is_lazy = is_lazy
         self.rows = rows
         self.capacity = capacity
         self.layers: dict[int, list[Tensor]] = {}  # keys and values: [rows, heads, capacity, dim]
@@ -53,9 +63,9 @@ class KVCache:
         # What the last pass would make of them, given how many of its tokens stand in each row.
         self.pending: dict[int, Callable[[Tensor | None], list[Tensor]]] = {}
 
-    def alike(self, rows: int, capacity: int) -> "KVCache":
+    def alike(self, rows: int, capacity: int, is_lazy: bool = False) -> "KVCache":
         """An empty cache for the same layers, pooled so that one copy moves a token in all."""
-        cache = type(self)(rows, capacity)
+        cache = type(self)(rows, capacity, is_lazy)
         stored = [tensor for tensors in self.layers.values() for tensor in tensors]
         shapes = Counter((tensor.shape[1], tensor.shape[3]) for tensor in stored)
         for (heads, dim), count in shapes.items():
@@ -79,6 +89,19 @@ class KVCache:
                 new[:kept_rows] = old[:kept_rows]
         return cache
 
+    def grown(self, rows: int, capacity: int, lengths: list[int]) -> "KVCache":
+        """A lazy cache of another size, with so many tokens of each of the first rows."""
+        cache = self.alike(rows, capacity, is_lazy=True)
+        for row, length in enumerate(lengths):
+            if not length:
+                continue
+            length = min(length, self.capacity)  # a ring holds fewer
+            for layer, tensors in self.layers.items():
+                for new, old in zip(cache.layers[layer], tensors, strict=True):
+                    new[row, :, :length] = old[row, :, :length]
+            cache.set_state(row, self.state_of(row))
+        return cache
+
     def add_layer(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Make room for keys and values like these, each [batch, heads, width, dim]."""
         self.layers[layer] = [
@@ -87,7 +110,10 @@ class KVCache:
         self.pools += [stored[None] for stored in self.layers[layer]]
 
     def _new_pool(self, like: Tensor, count: int, heads: int, dim: int) -> Tensor:
-        return like.new_zeros(count, self.rows, heads, self.capacity, dim)
+        shape = count, self.rows, heads, self.capacity, dim
+        if self.is_lazy and like.is_cpu:
+            return lazy_zeros(shape, like.dtype)
+        return like.new_zeros(shape)
 
     def write(self, layer: int, span: Span, keys: Tensor, values: Tensor) -> None:
         """Store keys and values, each [batch, heads, width, dim]."""

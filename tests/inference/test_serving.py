@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from functools import cache
 
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -232,6 +233,16 @@ def test_answers_without_a_limit_run_side_by_side_in_a_cache_that_is_kept(kind, 
         caches.append(engine.runner.cache)
     assert caches[0] is caches[2]
     assert 0 < caches[0].rows * caches[0].capacity <= 300
+
+
+def test_on_a_cpu_the_rows_of_a_long_context_take_memory_only_as_they_fill():
+    target = tiny.target(tiny.model(max_position_embeddings=2**18))
+    engine = Engine(target, max_batch_size=8, prefill_chunk=7)
+    process = psutil.Process()
+    before = process.memory_info().rss
+    engine.generate([Request(SYSTEM, 2**18, stops=lambda tokens: len(tokens) == 3)] * 8)
+    assert engine.runner.cache.nbytes() > 2**30
+    assert process.memory_info().rss - before < 2**29
 
 
 @pytest.mark.parametrize("prefix_bytes", [0, PLENTY])
