@@ -4,6 +4,8 @@ It finds the longest n-gram that the context ends with and has held before, and 
 followed its first occurrence. vLLM's `ngram` method and transformers' prompt lookup do the same.
 """
 
+from blockdraft.yielding import yield_point
+
 LONGEST_NGRAM = 5  # the shortest is 1, under which lookup accepts the most
 
 
@@ -13,6 +15,7 @@ def replay_lookup(prompt: list[int], answer: list[int], guesses: int) -> list[in
     produced = []
     end = len(prompt) + 1
     while end < len(text):
+        yield_point()
         guessed = continuation(text, end, guesses)
         accepted = 0
         for guess, token in zip(guessed, text[end : end + guesses], strict=False):

@@ -18,6 +18,7 @@ from blockdraft.inference.planner import Planner
 from blockdraft.inference.proposer import DraftProposer, Lattice, Proposal
 from blockdraft.inference.sequence import GREEDY, Request, Sequence
 from blockdraft.inference.tree import Tree
+from blockdraft.yielding import yield_point
 
 Lattices = Callable[[int], Lattice]  # by the anchor's position
 
@@ -63,6 +64,7 @@ def replay_trees(planner: Planner, sample: Sample, lattices: Lattices | None) ->
         sequence.lookup = NgramLookup(sample.prompt)
     sequence.extend(answer[:1], stop_ids=frozenset())
     while not sequence.finished:
+        yield_point()
         if lattices is not None:
             sequence.lattice = lattices(sequence.anchor_position)
         (tree,), _ = planner.plan([sequence], may_branch=True)

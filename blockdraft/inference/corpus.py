@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from blockdraft.yielding import yield_point
+
 LONGEST_MATCH = 6  # tokens before a guess
 DISCOUNT = 0.75  # what each successor of an n-gram gives up to those of the shorter one
 MOST_SUCCESSORS = 8
@@ -46,6 +48,7 @@ def ngrams_by_length(texts: Sequence[Text]) -> list[Ngrams]:
     known = 1
     endings = np.full(len(ids), EMPTY)  # the n-gram of the last length that ends at each position
     for length in range(1, LONGEST_MATCH + 2):
+        yield_point()
         ends = np.flatnonzero(offsets >= length - 1)
         keys = endings[ends - 1] * vocabulary + ids[ends]
         distinct, ranks = np.unique(keys, return_inverse=True)
