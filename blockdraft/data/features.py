@@ -121,6 +121,10 @@ class Features:
         trace = read_trace(path)
         if trace is None:
             raise InputError(f"{path} is damaged. Delete it, and it is made again.")
+        return self._part(trace, sample, positions)
+
+    def _part(self, trace: Trace, sample: Sample, positions: Tensor) -> Trace:
+        """Of a sample's whole trace, what `get` returns."""
         kept = positions - (sample.start - 1)
         device = self.target.device
         return Trace(

@@ -80,6 +80,7 @@ def set_shortlist(student: Student, counts: Tensor) -> None:
     counts = counts.where(student.draft.rows_of(tokens).cpu() >= 0, -1)
     commonest = counts.argsort(descending=True, stable=True)[: len(student.shortlist)]
     student.shortlist.copy_(commonest.sort().values)
+    student.lm_head_weight = None  # the next loss gathers the new rows
 
 
 def inherit(student: Student, init: Draft) -> Tensor:
