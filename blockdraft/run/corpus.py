@@ -1,6 +1,6 @@
 """A run's training answers as the corpus that `--corpus` names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 
@@ -18,8 +18,7 @@ MOST_TOKENS = 2_000_000  # which bounds the memory and the time that indexing ta
 def read_corpus(name: str) -> RunCorpus:
     """Of all domains that the run trains on, and without their held-out answers."""
     domains = open_domains(name)
-    turns = zip_longest(*(domain.newest_first() for domain in domains))
-    texts = first_texts((sample for turn in turns for sample in turn if sample), MOST_TOKENS)
+    texts = first_texts(newest_answers(domains), MOST_TOKENS)
     if not texts:
         raise InputError(f"{name} has no training answers. Give --corpus a run with more data.")
     stored = sum(len(domain.samples()) for domain in domains)
@@ -44,6 +43,12 @@ def open_domains(name: str) -> list[Domain]:
         domain.manifest.check_shards(domain.folder)
         domains.append(domain)
     return domains
+
+
+def newest_answers(domains: list[Domain]) -> Iterator[Sample]:
+    """Those that train. The domains take turns."""
+    turns = zip_longest(*(domain.newest_first() for domain in domains))
+    return (sample for turn in turns for sample in turn if sample)
 
 
 def first_texts(samples: Iterable[Sample], most_tokens: int) -> list[Text]:
