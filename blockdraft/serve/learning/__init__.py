@@ -1,0 +1,1 @@
+"""`serve --learn`: served answers become a run folder, whose draft trains in idle time."""

@@ -1,0 +1,118 @@
+"""A feature cache for the newest answers: within its budget, the oldest make room for new ones."""
+
+import shutil
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from blockdraft.config import FeatureSettings
+from blockdraft.data.features import SPARE_DISK, Features, Wanted, read_trace
+from blockdraft.data.shards import Sample
+from blockdraft.target.adapter import Target
+from blockdraft.target.trace import Trace
+
+FEWEST_ANSWERS = 32  # that the budget must be able to hold, of an answer's size
+FILE_NAMES = "[0-9a-f]" * 24 + ".safetensors"  # as a glob pattern
+HEADER_BYTES = 512  # the most that a file takes beside its tensors
+
+
+class FeaturesGone(Exception):
+    """They have made room for newer ones, or were damaged."""
+
+
+class Entry(NamedTuple):
+    sample: Sample
+    path: Path
+    size: int  # in bytes
+
+
+class RecentFeatures(Features):
+    """It never runs the target, which is the engine's. One thread adds, and any may read."""
+
+    def __init__(
+        self, target: Target, taps: tuple[int, ...], folder: Path, most_bytes: float
+    ) -> None:
+        super().__init__(target, taps, [folder], FeatureSettings("cache"))
+        self.folder = folder
+        self.most_bytes = most_bytes
+        self.entries: deque[Entry] = deque()  # the newest first
+        self.used_bytes = 0
+        self.changing = threading.Lock()
+
+    def adopt(self, sides: Iterable[Iterable[Sample]]) -> None:
+        """Keep the files of these samples that the budget holds, and delete all others.
+
+        Each side, such as the held-out one, has its newest sample first.
+        """
+        found = [entry for side in sides for entry in self._stored_among(side)]
+        found.sort(key=lambda entry: entry.path.stat().st_mtime_ns, reverse=True)
+        for entry in found:
+            if self.used_bytes + entry.size > self.most_bytes:
+                break
+            self.entries.append(entry)
+            self.used_bytes += entry.size
+        for path in set(self.folder.glob(FILE_NAMES)) - {entry.path for entry in self.entries}:
+            path.unlink()
+
+    def samples(self, held_out: bool = False) -> list[Sample]:
+        """Those that have features, the newest first."""
+        with self.changing:
+            entries = [each for each in self.entries if each.sample.held_out == held_out]
+        return [each.sample for each in entries if each.path.exists()]
+
+    def add(self, sample: Sample, trace: Trace) -> bool:
+        """False if it is too large for the budget or for the disk."""
+        size = self._file_size(sample)
+        free = shutil.disk_usage(self.folder.parent).free - SPARE_DISK
+        room = min(self.most_bytes - self.used_bytes, free)
+        if self._is_too_large(size) or size > room + self.used_bytes:
+            return False
+        while room < size:
+            with self.changing:
+                oldest = self.entries.pop()
+            oldest.path.unlink(missing_ok=True)
+            self.used_bytes -= oldest.size
+            room += oldest.size
+        path = self.put(sample, trace)
+        with self.changing:
+            self.entries.appendleft(Entry(sample, path, size))
+        self.used_bytes += size
+        return True
+
+    def get(self, wanted: Sequence[Wanted]) -> list[Trace]:
+        return [self._read(sample, at, self.folder / self._name(sample)) for sample, at in wanted]
+
+    def _read(self, sample: Sample, positions: Tensor, path: Path) -> Trace:
+        try:
+            trace = read_trace(path)
+        except FileNotFoundError as error:
+            raise FeaturesGone from error
+        if trace is None:
+            path.unlink(missing_ok=True)
+            raise FeaturesGone
+        return self._part(trace, sample, positions)
+
+    def _stored_among(self, samples: Iterable[Sample]) -> Iterable[Entry]:
+        """Older answers than the budget could hold are not looked for."""
+        total = 0
+        seen = set()
+        for sample in samples:
+            size = self._file_size(sample)
+            if self._is_too_large(size):
+                continue
+            total += size
+            if total > self.most_bytes:
+                return
+            if (path := self.find(sample)) and path not in seen:
+                seen.add(path)
+                yield Entry(sample, path, size)
+
+    def _file_size(self, sample: Sample) -> int:
+        return self.size(len(sample.ids)) + HEADER_BYTES
+
+    def _is_too_large(self, size: int) -> bool:
+        return size * FEWEST_ANSWERS > self.most_bytes
