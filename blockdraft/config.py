@@ -763,6 +763,15 @@ class ServeSettings(Settings):
     model_name: str | None = setting(
         None, "the name that clients give as `model`", unset="the target's"
     )
+    learn: str | None = setting(
+        None,
+        "a run folder in which to store the served prompts and answers, and to train a draft on "
+        "them while the server is idle",
+        unset="nothing is stored",
+    )
+    learn_gb: float = setting(
+        20.0, "the most disk space for the answers and features of --learn, in GB", above=0
+    )
     batch_size: int = setting(8, "the answers that are generated at once", least=1, most=1024)
     prefix_cache_gb: float = setting(
         2.0,

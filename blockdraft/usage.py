@@ -295,7 +295,7 @@ COMMANDS = {
         example="blockdraft serve --draft runs/default/draft --port 8000",
         groups=(config.ServeSettings, *MODEL, config.Speculation),
         defaults={
-            "target": f"the one that --draft or --corpus names, or else {config.DEFAULT_TARGET}",
+            "target": f"the one of --learn, --draft or --corpus, or else {config.DEFAULT_TARGET}",
             "max_new_tokens": "the rest of the context",
             "tree_nodes": "the fastest size at each step",
         },

@@ -1,0 +1,89 @@
+"""Whether new weights beat those in service, and what the run folder stores of them if they do."""
+
+from dataclasses import replace
+from math import ceil
+
+import numpy as np
+
+from blockdraft.config import DEFAULT_NEW_TOKENS, Sampling
+from blockdraft.data.features import Features
+from blockdraft.data.shards import Manifest, Sample
+from blockdraft.draft.network import Draft
+from blockdraft.eval.evaluation import Evaluation
+from blockdraft.eval.prompts import HELD_OUT
+from blockdraft.eval.tree_replay import context_of, lattices_along, replay_trees
+from blockdraft.eval.verdict import judge
+from blockdraft.formats.card import Card, Contexts, Source
+from blockdraft.inference.models import Models
+from blockdraft.inference.planner import FixedTreePlanner
+from blockdraft.inference.proposer import DraftProposer
+from blockdraft.report.saving import draft_settings
+from blockdraft.run.folder import RunFolder
+from blockdraft.run.forecast import Data, needed_steps
+from blockdraft.run.memory import draft_weights
+from blockdraft.run.report import save_report
+from blockdraft.serve.learning.folder import SERVED
+from blockdraft.train.state import TrainState
+
+MOST_TOKENS = 1024  # of each answer
+
+
+def tokens_per_pass(models: Models, samples: list[Sample], features: Features, nodes: int) -> float:
+    """As the server would guess, with lookup, the corpus and any draft in one tree."""
+    planner = FixedTreePlanner(nodes, corpus=models.corpus)
+    proposer = None
+    if models.draft is not None:
+        proposer = DraftProposer(models.draft, models.target, use_shortlist=True)
+    produced = []
+    for sample in samples:
+        start = replace(sample, ids=sample.ids[: sample.start + MOST_TOKENS])
+        lattices = None
+        if proposer is not None:
+            context = context_of(sample, features)[:, : len(start.ids) - 1]
+            lattices = lattices_along(proposer, start, context)
+        produced += replay_trees(planner, start, lattices)
+    return sum(produced) / len(produced)
+
+
+def card_for(past: Card, state: TrainState, manifest: Manifest, samples: list[Sample]) -> Card:
+    """Without the prompts that it has seen. `past` is the card of an earlier draft."""
+    setup = state.setup
+    needed = past.needed_steps
+    if setup.init is None:
+        tokens = sum(len(sample.ids) - sample.start for sample in samples)
+        weights, _ = draft_weights(setup.config)
+        needed = ceil(needed_steps(weights, setup.recipe, Data(len(samples), tokens)))
+    lengths = np.quantile([len(sample.ids) for sample in samples], [0, 0.5, 1])
+    counts = manifest.counts
+    identity = manifest.origin.target
+    answers = counts["prompts"] - counts["held_out"]
+    return Card(
+        **Card.target_facts(identity.name),
+        digest=identity.digest,
+        steps=state.step,
+        data=[Source(SERVED, answers, counts["training_tokens"], state.best)],
+        lineage=past.lineage,
+        contexts=Contexts(*lengths.astype(int).tolist()),
+        needed_steps=needed,
+    )
+
+
+def write_report(
+    run: RunFolder, stored: Draft, models: Models, samples: list[Sample], features: Features
+) -> None:
+    """By replay alone. `stored` is the folder's draft, which the models hold packed."""
+    named = draft_settings(str(run.draft), stored)
+    card = Card.read(str(run.draft))
+    evaluation = Evaluation(
+        models,
+        Sampling(),
+        DEFAULT_NEW_TOKENS,
+        models.target.shape.context_limit,
+        seen=card.seen,
+        features=features,
+    )
+    answers = evaluation.replay(HELD_OUT, samples)
+    settings = evaluation.decoding_settings() | named | {"replayed": True}
+    results = evaluation.results({HELD_OUT: answers}, settings)
+    results["verdict"] = judge(results, card).to_json()
+    save_report(run, results)
