@@ -4,7 +4,7 @@
 
 Each question is first answered alone, with its own seed. Under load it must get that text again.
 It prints JSON, and its exit status is 1 if a request hangs or gets anything else, if memory grows,
-or if SIGTERM cuts a stream. The prefix cache is small, so that it fills in the first half.
+or if SIGTERM cuts a stream. The prefix cache is small, so that it soon fills.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 from server_process import CHAT, PATIENCE, ServerProcess, chunks_of, serving
 
 from blockdraft.config import DEFAULT_TARGET
@@ -37,9 +38,9 @@ MALFORMED = (
     b"[" * 100_000,
 )
 BODY_MB = 1
-MEMORY_READINGS = 10
-MOST_GROWTH = 0.03  # of resident memory, over the second half of the requests
+MOST_GROWTH = 0.03  # of resident memory, from the second quarter of the requests to the last
 OPEN_STREAMS = 12  # at SIGTERM; more than a batch, so that some are still queued
+OPEN_STREAM_TOKENS = 32
 
 
 class Wrong(Exception):
@@ -159,26 +160,26 @@ def under_load(
         fault = fault_of(kind.__name__, partial(kind, server, rng.choice(questions), rng))
         return fault, time.monotonic() - begun
 
-    memory = {0: server.resident_mb()}
+    memory = []  # after each request
     faults = []
     slowest = 0.0
     begun = time.monotonic()
     with ThreadPoolExecutor(clients) as threads, progress("Under load") as show:
-        for done, (fault, seconds) in enumerate(threads.map(run, range(requests)), 1):
-            faults += [fault] if fault else []
+        for fault, seconds in threads.map(run, range(requests)):
+            if fault:
+                faults.append(fault)
             slowest = max(slowest, seconds)
-            if done % max(1, requests // MEMORY_READINGS) == 0:
-                memory[done] = server.resident_mb()
-            show(done / requests, f"{len(faults)} faults, {server.resident_mb():.0f} MB")
-    readings = list(memory.values())
-    half = len(readings) // 2 + 1
+            memory.append(server.resident_mb())
+            show(len(memory) / requests, f"{len(faults)} faults, {memory[-1]:.0f} MB")
+    quarters = [np.median(part) for part in np.array_split(memory, 4)]
     return {
         "requests": Counter(kind.__name__ for kind in plan),
         "seconds": time.monotonic() - begun,
         "slowest_request_seconds": slowest,
         "faults": faults,
-        "resident_mb_after_requests": memory,
-        "memory_growth": max(readings[half:]) / max(readings[:half]) - 1,
+        "median_resident_mb_by_tenth": [round(np.median(x)) for x in np.array_split(memory, 10)],
+        "peak_resident_mb": round(max(memory)),
+        "memory_growth": float(quarters[3] / quarters[1] - 1),
     }
 
 
@@ -223,15 +224,16 @@ def main() -> None:
     flags = ["--precision", "fp32", "--max-body-mb", BODY_MB, "--prefix-cache-gb", 0.06, *others]
 
     questions = [question(number, settings.max_tokens) for number in range(settings.questions)]
+    longer = [question(number, OPEN_STREAM_TOKENS) for number in range(OPEN_STREAMS)]
     with serving("--target", settings.target, *flags) as server:
-        for asked in questions:
+        for asked in (*questions, *longer):
             asked.answer = whole_text(server, asked.body | {"cache_prompt": False})
         results = {
             "settings": vars(settings) | {"server_flags": " ".join(map(str, flags))},
             "distinct_answers": len({asked.answer for asked in questions}),
             **under_load(server, questions, settings.requests, settings.clients),
             "rows_left": rows_left(server),
-            "sigterm": terminated(server, questions[:OPEN_STREAMS]),
+            "sigterm": terminated(server, longer),
         }
     failures = [results["faults"], results["rows_left"], results["memory_growth"] > MOST_GROWTH]
     failures += [results["sigterm"]["faults"], results["sigterm"]["exit_status"]]

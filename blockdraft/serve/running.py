@@ -1,6 +1,9 @@
 """uvicorn, from the first request to the end of the last stream."""
 
+import asyncio
+import ctypes
 import gc
+import platform
 import signal
 import socket
 from types import FrameType
@@ -11,6 +14,14 @@ from starlette.types import ASGIApp
 from blockdraft.console import note
 from blockdraft.serve.listening import Address
 from blockdraft.serve.scheduler import Scheduler
+
+TRIM_TICKS = 50  # uvicorn ticks ten times a second
+
+
+def return_free_memory() -> None:
+    """glibc keeps the gaps that tensors of many sizes leave, so the process would slowly grow."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 class Server(uvicorn.Server):
@@ -25,6 +36,8 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Whether to stop. Without its engine the process ends, so that it can be restarted."""
+        if counter % TRIM_TICKS == 0:
+            await asyncio.to_thread(return_free_memory)
         return await super().on_tick(counter) or not self.scheduler.is_running
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
