@@ -109,6 +109,7 @@ class Scheduler:
             self._check_room(len(self._open) + len(generations))
             self._open.update(generations)
             self._arrivals += generations
+            self.metrics.waiting.inc(len(generations))
             self._changed.notify()
         return generations
 
@@ -199,7 +200,8 @@ class Scheduler:
 
     def _count_rows(self) -> None:
         unfinished = sum(not sequence.finished for sequence in self._active)
-        self.metrics.waiting.set(len(self.engine.waiting))
+        with self._changed:
+            self.metrics.waiting.set(len(self.engine.waiting) + len(self._arrivals))
         self.metrics.running.set(unfinished - len(self.engine.waiting))
 
     def _publish(self, sequence: Sequence) -> None:

@@ -49,6 +49,10 @@ def test_an_engine_is_replaced_once_no_sequence_runs_and_aborts_are_not_reported
         held = Request([1, 2], 20, stops=lambda _: hold())
         running, cancelled = scheduler.submit([held, Request([3], 20)], lambda: None)
         has_begun.wait(PATIENCE)
+        waiting = scheduler.metrics.registry.get_sample_value("blockdraft:num_requests_waiting")
+        scheduler.cancel(scheduler.submit([Request([4], 20)], lambda: None))  # in mid-step
+        after = scheduler.metrics.registry.get_sample_value("blockdraft:num_requests_waiting")
+        assert after == waiting + 1
         replaced = scheduler.replace_engine(lambda: second)
         scheduler.cancel([cancelled])
         may_go_on.set()
