@@ -16,6 +16,7 @@ class Choice:
         self.model = model
         self.stops = prepared.stops
         self.is_chat = prepared.is_chat
+        self.has_one_call = prepared.has_one_call
         self.generation = generation
         self.parser = None
         if prepared.is_chat and model.answer_format is not None:
@@ -32,9 +33,9 @@ class Choice:
 
     @property
     def finish_reason(self) -> str | None:
-        if self.progress.finish_reason == "stop" and self.has_calls:
-            return "tool_calls"
-        return self.progress.finish_reason
+        reason = self.progress.finish_reason
+        is_whole = reason == "stop" or (reason == "length" and self.has_one_call)
+        return "tool_calls" if self.has_calls and is_whole else reason
 
     def read(self) -> list[Part]:
         """What has come since the last call."""
@@ -60,8 +61,17 @@ class Choice:
         parts = self.parser.feed(text)
         if now.finish_reason is not None:
             parts += self.parser.finish(end_token)
-        self.has_calls |= any(isinstance(part, Call) for part in parts)
-        return parts
+        return self._allowed(parts)
+
+    def _allowed(self, parts: list[Part]) -> list[Part]:
+        """All, or with `parallel_tool_calls: false` those up to the answer's first call."""
+        allowed = []
+        for part in parts:
+            if self.has_calls and self.has_one_call:
+                break
+            allowed.append(part)
+            self.has_calls |= isinstance(part, Call)
+        return allowed
 
     def _decode(self, tokens: list[int]) -> None:
         for token in tokens:

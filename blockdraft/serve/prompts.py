@@ -37,6 +37,7 @@ class Prepared:
     requests: list[Request]
     stops: Stops
     tools: list[Any] | None = None
+    has_one_call: bool = False  # a reply ends with its first tool call
 
     @property
     def is_chat(self) -> bool:
@@ -72,11 +73,11 @@ class ServedModel:
         except Refused as error:
             raise ApiError(f"Cannot read the messages: {error}.", "messages") from None
         if tools:
-            self._check_tools(asked, chat)
+            self._check_tools(chat)
         prompt = self._encode(chat, messages, tools, "messages")
         limit = asked.either("max_tokens", "max_completion_tokens")
         prepared = self._prepared(asked, [prompt], limit, self.max_new_tokens or self.max_length)
-        return replace(prepared, tools=tools)
+        return replace(prepared, tools=tools, has_one_call=not asked.parallel_tool_calls)
 
     def prepare_completion(self, body: bytes) -> Prepared:
         asked = CompletionParameters.of(read_fields(body, self.max_length))
@@ -103,13 +104,11 @@ class ServedModel:
             if not any(name in template for name in ("reasoning_effort", *THINKING_SWITCHES)):
                 raise unsupported("reasoning_effort", "The chat template has no switch to reason")
 
-    def _check_tools(self, asked: ChatParameters, chat: Chat) -> None:
+    def _check_tools(self, chat: Chat) -> None:
         if self.answer_format is None or not self.answer_format.has_calls:
             raise unsupported("tools", "No format of tool calls is known for this model")
         if chat.jinja.drops_tools():
             raise unsupported("tools", "The chat template shows the model no tools")
-        if not asked.parallel_tool_calls:
-            raise unsupported("parallel_tool_calls", "Nothing holds the model to a single call")
 
     def _completion_ids(self, prompt: Any, suffix: str | None) -> list[int]:
         if isinstance(prompt, str):

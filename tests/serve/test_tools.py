@@ -127,6 +127,13 @@ def test_reasoning_text_and_two_calls_come_apart(ask):
     assert len({each.id for each in choice.message.tool_calls}) == 2
 
 
+def test_without_parallel_calls_a_reply_ends_with_its_first(ask):
+    for limit in (150, 70):  # the latter cuts the second call
+        choice = ask(user("B"), tools=TOOLS, parallel_tool_calls=False, max_tokens=limit)
+        assert (choice.message.content, choice.finish_reason) == ("OK", "tool_calls")
+        assert calls_of(choice) == [("add", {"n": 2})]
+
+
 def test_a_call_that_is_broken_or_cut_stays_text(ask):
     broken = ask(user("C"), tools=TOOLS)
     assert (broken.message.content, broken.finish_reason, calls_of(broken)) == (BROKEN, "stop", [])
@@ -168,7 +175,6 @@ def test_what_needs_constrained_decoding_is_refused(ask):
     strict = [{"type": "function", "function": {"name": "add", "strict": True}}]
     for options, param in (
         ({"tools": strict}, "tools[0].function.strict"),
-        ({"tools": TOOLS, "parallel_tool_calls": False}, "parallel_tool_calls"),
         ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "tool_choice"),
     ):
         with pytest.raises(openai.BadRequestError) as refused:
