@@ -47,6 +47,8 @@ class Choice:
             return []
         tokens = self.generation.tokens[: now.token_count]
         end_token = tokens.pop() if tokens and tokens[-1] in self.model.stop_ids else None
+        if tokens and tokens[-1] in self.stops.special_ids:
+            tokens.pop()
         self._decode(tokens[before.token_count :])
         if now.finish_reason is None:
             text = self._show(len(self.text) - self.stops.begun_stop(self.text[self.shown :]))

@@ -3,6 +3,7 @@
 import inspect
 import secrets
 from dataclasses import dataclass, replace
+from functools import cached_property
 from http import HTTPStatus
 from typing import Any
 
@@ -30,12 +31,22 @@ LEAST_TOP_P = 1e-9  # keeps only the likeliest token, as a top_p of 0 means to
 
 
 @dataclass(frozen=True)
+class ServedStops(Stops):
+    """Text has no special tokens, so a stop string that spells one is sought by its id."""
+
+    special_ids: frozenset[int]
+
+    def __call__(self, tokens: list[int]) -> bool:
+        return tokens[-1] in self.special_ids or super().__call__(tokens)
+
+
+@dataclass(frozen=True)
 class Prepared:
     """One HTTP request, with one request of the engine for each choice."""
 
     parameters: Parameters
     requests: list[Request]
-    stops: Stops
+    stops: ServedStops
     tools: list[Any] | None = None
     has_one_call: bool = False  # a reply ends with its first tool call
 
@@ -87,6 +98,11 @@ class ServedModel:
             raise unsupported("suffix", "The model has no tokens for fill-in-the-middle")
         prompts = [self._completion_ids(prompt, asked.suffix or None) for prompt in asked.prompt]
         return self._prepared(asked, prompts, asked.max_tokens, COMPLETION_TOKENS)
+
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        added = self.chat.tokenizer.added_tokens_decoder
+        return {token.content: number for number, token in added.items() if token.special}
 
     def _check_choices(self, count: int) -> None:
         if count > self.max_choices:
@@ -160,7 +176,8 @@ class ServedModel:
             param = "max_tokens" if asked.max_tokens else "max_completion_tokens"
             fix = f"The prompt has {longest}, so set {param} to at most {self.max_length - longest}"
             raise self._too_long(param, fix)
-        stops = Stops(self.chat, asked.stop)
+        special_ids = [self._special_ids[each] for each in asked.stop if each in self._special_ids]
+        stops = ServedStops(self.chat, asked.stop, frozenset(special_ids))
         prediction = self._prediction(asked)
         salt = asked.cache_salt if asked.cache_prompt else secrets.token_hex(16)
         requests = []

@@ -88,6 +88,12 @@ def test_what_is_no_call_is_text_and_a_later_call_is_still_read(inner):
     assert parsed("qwen3", text + call(2), 50) == (text, None, [("add", {"n": 2})])
 
 
+@pytest.mark.parametrize("special", ["<|im_start|>", "<tool_call>"])
+@pytest.mark.parametrize("stride", [1, 100])
+def test_a_stop_string_may_be_a_special_token(special, stride):
+    assert parsed("qwen3", f"One{special}two", stride, stop=["x", special]) == ("One", None, [])
+
+
 def test_without_tools_a_call_is_text():
     assert parsed("qwen2", call(1), tools=None) == (call(1), None, [])
 
