@@ -41,6 +41,8 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "top_logprobs": (0,),
     "verbosity": ("medium",),
 }
+# Media beside the content, and other servers' ways to ask that a turn be continued.
+UNSUPPORTED_IN_MESSAGES = ("audio", "images", "partial", "prefix")
 
 
 def one_or_more(value: Any) -> Any:
@@ -116,6 +118,13 @@ class Message(Strict):
         may_lack = self.role == "assistant" and self.content is None
         if not (may_lack or isinstance(self.content, str | list)):
             raise ValueError("its content must be text or a list of parts")
+        return self
+
+    @model_validator(mode="after")
+    def asks_only_for_text(self) -> Self:
+        for key in UNSUPPORTED_IN_MESSAGES:
+            if (self.model_extra or {}).get(key):
+                raise ValueError(f"this server does not support its key {key}")
         return self
 
 

@@ -243,6 +243,8 @@ def test_what_asks_nothing_is_accepted(server):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0]"),
+        ({"messages": [HELLO[0] | {"images": ["aGk="]}]}, "messages[0]"),
+        ({"messages": [{"role": "assistant", "content": "So", "prefix": True}]}, "messages[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"messages": [{"role": "user", "content": "x" * 600}]}, "messages"),
         ({"messages": [{"role": "user", "content": "x" * 60_000}]}, "messages"),
