@@ -16,12 +16,7 @@ from blockdraft.serve.listening import Address
 from blockdraft.serve.scheduler import Scheduler
 
 TRIM_TICKS = 50  # uvicorn ticks ten times a second
-
-
-def return_free_memory() -> None:
-    """glibc keeps the gaps that tensors of many sizes leave, so the process would slowly grow."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 class Server(uvicorn.Server):
@@ -36,8 +31,9 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Whether to stop. Without its engine the process ends, so that it can be restarted."""
-        if counter % TRIM_TICKS == 0:
-            await asyncio.to_thread(return_free_memory)
+        if GLIBC is not None and counter % TRIM_TICKS == 0:
+            # It keeps the gaps that tensors of many sizes leave, so the process would slowly grow.
+            await asyncio.to_thread(GLIBC.malloc_trim, ctypes.c_size_t(0))
         return await super().on_tick(counter) or not self.scheduler.is_running
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
