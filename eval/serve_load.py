@@ -4,7 +4,7 @@
 
 Each question is first answered alone, with its own seed. Under load it must get that text again.
 It prints JSON, and its exit status is 1 if a request hangs or gets anything else, if memory grows,
-or if SIGTERM cuts a stream. The prefix cache is small, so that it soon fills.
+or if SIGTERM cuts a stream or finds none open. The prefix cache is small, so that it soon fills.
 """
 
 import argparse
@@ -183,14 +183,16 @@ def under_load(
     }
 
 
+def open_answers(server: ServerProcess) -> int:
+    return int(server.metric("num_requests_running") + server.metric("num_requests_waiting"))
+
+
 def rows_left(server: ServerProcess) -> int:
     """Those of clients that have left are freed within a step."""
     deadline = time.monotonic() + 5
-    while True:
-        rows = server.metric("num_requests_running") + server.metric("num_requests_waiting")
-        if not rows or time.monotonic() > deadline:
-            return int(rows)
+    while (rows := open_answers(server)) and time.monotonic() < deadline:
         time.sleep(0.05)
+    return rows
 
 
 def terminated(server: ServerProcess, questions: list[Question]) -> dict[str, Any]:
@@ -201,16 +203,29 @@ def terminated(server: ServerProcess, questions: list[Question]) -> dict[str, An
         bodies = [asked.body | {"stream": True} for asked in questions]
         connections = [stack.enter_context(server.send(body)) for body in bodies]
         responses = [connection.getresponse() for connection in connections]
-        unfinished = server.metric("num_requests_running") + server.metric("num_requests_waiting")
+        unfinished = open_answers(server)
         server.process.terminate()
         pairs = zip(questions, responses, strict=True)
         faults = [fault_of("sigterm", partial(read, *pair)) for pair in pairs]
     return {
         "streams": len(questions),
-        "unfinished_at_the_signal": int(unfinished),
+        "unfinished_at_the_signal": unfinished,
         "faults": [fault for fault in faults if fault],
         "exit_status": server.process.wait(PATIENCE),
     }
+
+
+def failed_checks(results: dict[str, Any]) -> list[str]:
+    sigterm = results["sigterm"]
+    checks = {
+        "right_replies": not results["faults"],
+        "rows_freed": not results["rows_left"],
+        "flat_memory": results["memory_growth"] <= MOST_GROWTH,
+        "streams_open_at_sigterm": sigterm["unfinished_at_the_signal"] > 0,
+        "streams_finished": not sigterm["faults"],
+        "clean_exit": sigterm["exit_status"] == 0,
+    }
+    return [name for name, has_passed in checks.items() if not has_passed]
 
 
 def main() -> None:
@@ -235,9 +250,8 @@ def main() -> None:
             "rows_left": rows_left(server),
             "sigterm": terminated(server, longer),
         }
-    failures = [results["faults"], results["rows_left"], results["memory_growth"] > MOST_GROWTH]
-    failures += [results["sigterm"]["faults"], results["sigterm"]["exit_status"]]
-    results["passed"] = not any(failures)
+    results["failed_checks"] = failed_checks(results)
+    results["passed"] = not results["failed_checks"]
     print(json.dumps(results, indent=2))
     sys.exit(0 if results["passed"] else 1)
 
