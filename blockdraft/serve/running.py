@@ -53,6 +53,7 @@ def run_until_stopped(
     config = uvicorn.Config(
         app,
         interface="asgi3",
+        http="h11",  # httptools, if installed, drops the body of a request that offers HTTP/2
         lifespan="off",
         ws="none",
         access_log=False,
