@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 Step = Callable[..., Any]  # from tensors to tensors, in any structure
+Recordings = dict[Hashable, tuple[list[Tensor], Callable[[], Any]]]  # inputs, and their replay
+
+KEPT_VARIANTS = 4  # a server's clients take turns with their ways of sampling
 
 
 class Pool:
@@ -58,14 +61,15 @@ def pool_of(device: torch.device) -> Pool:
 class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.recorded: dict[Hashable, tuple[list[Tensor], Callable[[], Any]]] = {}
-        self.variant: Hashable = None
+        self.recorded: Recordings = {}  # of the variant in use
+        self.variants: dict[Hashable, Recordings] = {}  # the least recently used first
 
-    def keep_only(self, variant: Hashable) -> None:
-        """Drop the recordings if they were made for another variant, such as another sampling."""
-        if variant != self.variant:
-            self.variant = variant
-            self.recorded.clear()
+    def use(self, variant: Hashable) -> None:
+        """Turn to the recordings of a variant, such as one way of sampling."""
+        self.recorded = self.variants.pop(variant, {})
+        self.variants[variant] = self.recorded
+        if len(self.variants) > KEPT_VARIANTS:
+            del self.variants[next(iter(self.variants))]
 
     def run(self, key: Hashable, step: Step, inputs: list[Tensor]) -> Any:
         """`key` names all that `step` reads on the host. The result holds until any graph runs."""

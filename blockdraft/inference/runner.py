@@ -308,7 +308,7 @@ class ModelRunner:
                 branches = not all(tree.is_chain for tree in trees)
                 outputs = self._decode(end, branches, propose, groups, *self._on_device(inputs))
             else:
-                self.graphs.keep_only(sequences[0].rule)
+                self.graphs.use(sequences[0].rule)
                 padding = rows - len(sequences)
                 nodes = as_nodes(trees + trees[-1:] * padding, width)
                 inputs = [*RowInputs.of(sequences, padding), *nodes]

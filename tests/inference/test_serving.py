@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockdraft.config import Sampling
-from blockdraft.inference import admission, chunked, on_demand, prefix_cache, runner
+from blockdraft.inference import admission, chunked, graphs, on_demand, prefix_cache, runner
 from blockdraft.inference.engine import Engine
 from blockdraft.inference.planner import FixedTreePlanner
 from blockdraft.inference.prefix_cache import PrefixCache
@@ -277,6 +277,22 @@ def test_a_graphs_padding_spares_a_prompt_that_is_half_prefilled(kind, monkeypat
         assert sum(each.graph.replays for each in captures) > 0
     engine.target = small(kind)
     assert_as_plain_decoding(engine, sequences)
+
+
+def test_clients_that_take_turns_with_their_sampling_keep_their_graphs(monkeypatch):
+    monkeypatch.setattr(graphs, "KEPT_VARIANTS", 2)
+    target = copy.copy(small("rows"))
+    target.uses_graphs = True
+    sequences = []
+    counts = []
+    with recording.stand_in(monkeypatch) as captures:
+        engine = Engine(target, prefill_chunk=7)
+        for temperature in (0, 1, 0, 1, 2, 1, 0):
+            sequences += engine.generate([Request([1], 4, Sampling(temperature))])
+            counts.append(len(captures) - 1)  # one is the pool's own
+    assert counts == [1, 2, 2, 2, 3, 3, 4]
+    expected = Engine(small("rows")).generate(each.request for each in sequences)
+    assert [each.tokens for each in sequences] == [each.tokens for each in expected]
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
