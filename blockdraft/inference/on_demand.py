@@ -65,7 +65,10 @@ class SlotsOnDemand(FlatAdmission):
         self.prefix_cache = prefix_cache
 
     def make_room(self, sequences: list[Sequence], max_batch_size: int) -> bool:
-        """For the next step of each, if memory allows. One sequence alone always gets it."""
+        """For the next step of each, if memory allows.
+
+        One sequence alone always gets it once it holds no tokens, as after a preemption.
+        """
         rows = graphed_rows(max_batch_size)
         self.runner.reserve(rows, self.runner.cache.capacity, keep_content=True)
         for sequence in sequences:
@@ -87,7 +90,7 @@ class SlotsOnDemand(FlatAdmission):
         has_content = any(each.held_tokens for each in sequences)
         least = runner.cache.capacity
         needed = self.spare + sum(map(self._size, sequences))
-        if len(sequences) == 1:
+        if len(sequences) == 1 and not has_content:
             least = max(least, needed)
         if not has_content:
             runner.close()  # so that its memory counts as free

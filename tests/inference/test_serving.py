@@ -20,6 +20,7 @@ from blockdraft.inference.proposer import DraftProposer
 from blockdraft.inference.sequence import Request
 from blockdraft.target import packing
 from blockdraft.target.adapter import Target
+from blockdraft.target.cache import FlatCache
 from blockdraft.target.loading import load_target
 from blockdraft.target.trace import Trace
 from tests import families, tiny
@@ -258,6 +259,25 @@ def test_answers_that_outgrow_the_memory_are_preempted_and_lose_nothing(
     assert sequences[0] not in preempted
     assert all(sum(each.produced) == 35 for each in sequences)
     assert_as_plain_decoding(engine, sequences)
+
+
+def test_a_lone_answer_fills_the_memory_and_never_needs_two_flat_caches_past_it(monkeypatch):
+    memory = 80  # slots
+    engine = serving(small("flat"), PrefixCache(PLENTY))
+    flat = engine.runner
+    monkeypatch.setattr(flat, "slots_that_fit", lambda *_: memory - flat.cache.capacity)
+    held_at_once = []
+    resized = FlatCache.resized
+
+    def noted(cache, rows, capacity):
+        held_at_once.append(cache.capacity + capacity)
+        return resized(cache, rows, capacity)
+
+    monkeypatch.setattr(FlatCache, "resized", noted)
+    answers = engine.generate([Request([1], 60, Sampling(1.0))])
+    assert max(held_at_once) == memory
+    assert len(answers[0].tokens) == 60
+    assert_as_plain_decoding(engine, answers)
 
 
 @pytest.mark.parametrize("kind", ["rows", "flat"])
