@@ -5,8 +5,10 @@ In both, to roll back is to write at an earlier position.
 
 import math
 import mmap
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +25,10 @@ State = dict[int, list[Tensor]]  # of one sequence's recurrent layers
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """On the CPU. A page takes memory, and the time to clear it, only once it is written."""
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        # With huge pages, which Debian gives by default, each head's first token would take 2 MB.
+        with suppress(OSError):  # a kernel without them
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 

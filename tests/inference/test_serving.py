@@ -1,9 +1,11 @@
 """An engine that serves: the prefix cache, chunked prefill, room on demand, and traces."""
 
 import copy
+import mmap
 import random
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import psutil
 import pytest
@@ -20,7 +22,7 @@ from blockdraft.inference.proposer import DraftProposer
 from blockdraft.inference.sequence import Request
 from blockdraft.target import packing
 from blockdraft.target.adapter import Target
-from blockdraft.target.cache import FlatCache
+from blockdraft.target.cache import FlatCache, lazy_zeros
 from blockdraft.target.loading import load_target
 from blockdraft.target.trace import Trace
 from tests import families, tiny
@@ -244,6 +246,22 @@ def test_on_a_cpu_the_rows_of_a_long_context_take_memory_only_as_they_fill():
     engine.generate([Request(SYSTEM, 2**18, stops=lambda tokens: len(tokens) == 3)] * 8)
     assert engine.runner.cache.nbytes() > 2**30
     assert process.memory_info().rss - before < 2**29
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="Linux only")
+def test_lazy_rows_take_small_pages_where_the_system_would_give_huge_ones(monkeypatch):
+    def with_huge_pages(*args, **options):
+        pages = allocate(*args, **options)
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        return pages
+
+    allocate = mmap.mmap
+    monkeypatch.setattr(mmap, "mmap", with_huge_pages)
+    process = psutil.Process()
+    before = process.memory_info().rss
+    rows = lazy_zeros((128, 2**21), torch.uint8)
+    rows[:, 0] = 1
+    assert process.memory_info().rss - before < rows.nbytes / 4
 
 
 @pytest.mark.parametrize("prefix_bytes", [0, PLENTY])
