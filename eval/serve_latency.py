@@ -215,8 +215,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--target", default=DEFAULT_TARGET)
-    add("--llama-server", help="llama.cpp's executable; without it, only our server is timed")
-    add("--target-gguf", default="target-f32.gguf", help="the same target, for llama.cpp")
+    add("--llama-server", default="llama-server", help="its executable")
+    add("--f32", help="the target as a GGUF file in f32, which llama.cpp computes as we do")
+    add("--f16", help="and in f16, in which it reads as many bytes as we do, and rounds more")
     add("--system-tokens", type=int, default=2000)
     add("--turns", type=int, default=10)
     add("--files", type=int, default=len(EDITS))
@@ -245,21 +246,24 @@ def main() -> None:
         ways["plain"] = make_edits(client, edits)
     conversations = {"blockdraft": conversation_figures(cached, uncached, cached)}
 
-    if options.llama_server:
-        theirs = [options.llama_server, "-m", options.target_gguf, "-t", torch.get_num_threads()]
-        theirs += ["-np", 1, "-c", 4096, "-ctk", "f32", "-ctv", "f32", *flags]
+    for dtype, path in (("f32", options.f32), ("f16", options.f16)):
+        if path is None:
+            continue
+        name = f"llama.cpp {dtype}"
+        theirs = [options.llama_server, "-m", path, "-t", torch.get_num_threads()]
+        theirs += ["-np", 1, "-c", 4096, "-ctk", dtype, "-ctv", dtype, *flags]
         with serving(*theirs) as client:
             turns = converse(client, system, pieces), converse(client, system, pieces, **UNCACHED)
-            conversations["llama.cpp"] = conversation_figures(*turns, cached)
-            ways["llama.cpp"] = make_edits(client, edits, **UNCACHED)
+            conversations[name] = conversation_figures(*turns, cached)
+            ways[name] = make_edits(client, edits, **UNCACHED)
         with serving(*theirs, "--spec-type", "ngram-simple") as client:
-            ways["llama.cpp lookup"] = make_edits(client, edits, **UNCACHED)
+            ways[f"{name} lookup"] = make_edits(client, edits, **UNCACHED)
 
     files = map(file_figures, edits, ways["lookup+prediction"])
     results = {
         "machine": machine(),
         "target": options.target,
-        "llama_cpp": [Path(options.target_gguf).name, *flags] if options.llama_server else None,
+        "llama_cpp_flags": flags,
         "conversation": conversations,
         "edits": {
             "files": dict(zip(names, files, strict=True)),
