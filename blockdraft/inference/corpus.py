@@ -7,7 +7,6 @@ Kneser-Ney smoothing, which backs off from that n-gram to ever shorter ones.
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import lru_cache
 from heapq import nlargest
 from typing import NamedTuple
 
@@ -82,7 +81,8 @@ class Corpus:
         self._suffixes = suffixes.data
         self._counts = counts.data
         self._children = children.data
-        self.successors = lru_cache(CACHED_NGRAMS)(self._successors)
+        # With `lru_cache` it would refer to itself, and outlive a server's next corpus.
+        self._known: dict[int, dict[int, float]] = {}
 
     def ending(self, tokens: list[int]) -> int:
         """The longest match of a text's end."""
@@ -102,8 +102,16 @@ class Corpus:
                 return EMPTY
             ngram = self._suffixes[ngram]
 
-    def _successors(self, ngram: int) -> dict[int, float]:
+    def successors(self, ngram: int) -> dict[int, float]:
         """The likeliest next tokens, with their probabilities."""
+        found = self._known.get(ngram)
+        if found is None:
+            if len(self._known) >= CACHED_NGRAMS:
+                self._known = {}
+            found = self._known[ngram] = self._successors(ngram)
+        return found
+
+    def _successors(self, ngram: int) -> dict[int, float]:
         shorter = {} if ngram == EMPTY else self.successors(self._suffixes[ngram])
         counts = self._counts
         children = range(self._children[ngram], self._children[ngram + 1])
