@@ -18,6 +18,7 @@ DEFAULT_PAGE = "report.html"
 INSPECT_LIMIT = 3
 CHECK_LIMIT = 8  # prompts of each domain
 CHECK_TEMPERATURE = 0.8  # where the user's own sampling is greedy
+DEFAULT_LEARN_GB = 20.0
 INIT_LEARNING_RATE_FACTOR = 0.5  # under --init and in later rounds, against a new draft
 AHEAD_GB = 2  # of features that one process has asked a server for, and not yet used
 
@@ -769,8 +770,11 @@ class ServeSettings(Settings):
         "them while the server is idle",
         unset="nothing is stored",
     )
-    learn_gb: float = setting(
-        20.0, "the most disk space for the answers and features of --learn, in GB", above=0
+    learn_gb: float | None = setting(
+        None,
+        "the most disk space for the answers and features of --learn, in GB",
+        unset=f"what the folder was last given, or else {DEFAULT_LEARN_GB:g}",
+        above=0,
     )
     batch_size: int = setting(8, "the answers that are generated at once", least=1, most=1024)
     prefix_cache_gb: float = setting(

@@ -330,6 +330,7 @@ def check_record(stored: dict[str, Any]) -> None:
     check_list(section(stored, "domains"), "folders", str)
     check_list(section(stored, "written"), "drafts", str)
     read_key(section(stored, "train"), "init", str, NoneType)
+    read_key(section(stored, "learn"), "gb", int, float, NoneType)
     flags = section(prepare, "draft")
     check_list(flags, "target_layer_ids", int)
     if flags.get("architecture") not in (None, *get_args(Architecture)):

@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from blockdraft.config import DraftSettings
+from blockdraft.config import DEFAULT_LEARN_GB, DraftSettings
+from blockdraft.console import note
 from blockdraft.data.shards import Manifest
 from blockdraft.draft.config import derive_config, spare_token
 from blockdraft.errors import InputError
@@ -57,6 +58,20 @@ class LearningFolder:
             )
         return replace(self.manifest, origin=origin)
 
+    def settle_budget(self, asked_gb: float | None, precision: str) -> float:
+        """A start that forgot the budget or the precision would delete features."""
+        stored = self.run.recorded("learn")
+        has_answers = self.manifest is not None and bool(self.manifest.shards)
+        if has_answers and stored.get("precision", precision) != precision:
+            raise InputError(
+                f"{self.run.path} has features in another precision. "
+                f"Give --precision {stored['precision']}, or give --learn another folder."
+            )
+        budget_gb = asked_gb or stored.get("gb") or DEFAULT_LEARN_GB
+        if has_answers and budget_gb < stored.get("gb", 0):
+            note(f"The budget falls to {budget_gb:g} GB, so the oldest data beyond it is deleted.")
+        return budget_gb
+
     def setup_for(self, models: Models) -> Setup:
         """The checkpoint's, or else the device's defaults, as in `blockdraft run`."""
         if self.checkpoint is not None:
@@ -103,6 +118,7 @@ def read_folder(run: RunFolder, draft: str | None, allow_pickle: bool) -> Learni
     if init == str(run.draft.resolve()):
         init = None
     if checkpoint is None:
+        init = init or run.recorded("train").get("init")
         return LearningFolder(run, manifest, None, init, allow_pickle)
     stored = checkpoint.state.setup.init
     if init not in (None, stored):

@@ -15,7 +15,7 @@ from blockdraft.data.shards import Sample
 from blockdraft.target.adapter import Target
 from blockdraft.target.trace import Trace
 
-FEWEST_ANSWERS = 32  # that the budget must be able to hold, of an answer's size
+FEWEST_ANSWERS = 64  # of an answer's size must fit the budget, so that some are held out
 FILE_NAMES = "[0-9a-f]" * 24 + ".safetensors"  # as a glob pattern
 HEADER_BYTES = 512  # the most that a file takes beside its tensors
 
@@ -34,11 +34,18 @@ class RecentFeatures(Features):
     """It never runs the target, which is the engine's. One thread adds, and any may read."""
 
     def __init__(
-        self, target: Target, taps: tuple[int, ...], folder: Path, most_bytes: float
+        self,
+        target: Target,
+        taps: tuple[int, ...],
+        folder: Path,
+        most_bytes: float,
+        reserved_bytes: float = 0,
     ) -> None:
+        """It leaves `reserved_bytes` of the disk free for checkpoints."""
         super().__init__(target, taps, [folder], FeatureSettings("cache"))
         self.folder = folder
         self.most_bytes = most_bytes
+        self.spare_bytes = SPARE_DISK + reserved_bytes
         self.entries: deque[Entry] = deque()  # the newest first
         self.used_bytes = 0
         self.changing = threading.Lock()
@@ -67,7 +74,7 @@ class RecentFeatures(Features):
     def add(self, sample: Sample, trace: Trace) -> bool:
         """False if it is too large for the budget or for the disk."""
         size = self._file_size(sample)
-        free = shutil.disk_usage(self.folder.parent).free - SPARE_DISK
+        free = shutil.disk_usage(self.folder.parent).free - self.spare_bytes
         room = min(self.most_bytes - self.used_bytes, free)
         if self._is_too_large(size) or size > room + self.used_bytes:
             return False
