@@ -46,7 +46,7 @@ CURVES = {
 
 class Served(NamedTuple):
     first_token_seconds: float
-    met_learner: bool  # whether it had work when the request came
+    met_learner: bool  # whether it had steps to take when the request came
 
 
 def first_token_seconds(server: ServerProcess, prompt: list[int], tokens: int) -> float:
@@ -80,7 +80,7 @@ def replay_traffic(
         progress("Serving") as show,
     ):
         for number, prompt in enumerate(prompts, 1):
-            met_learner = bool(server.metric("learn_working"))
+            met_learner = bool(server.metric("learn_earned_steps"))
             seconds = first_token_seconds(server, prompt, tokens)
             served.append(Served(seconds, met_learner))
             time.sleep(idle_times.uniform(0, 2 * options.idle_seconds))
@@ -98,7 +98,7 @@ def waits(target: str, prompts: list[list[int]], served: list[Served]) -> dict[s
     pairs = zip(served, usual, strict=True)
     extra = [each.first_token_seconds - seconds for each, seconds in pairs if each.met_learner]
     return {
-        "requests_during_learning": len(extra),
+        "requests_during_training": len(extra),
         "median_seconds_without_learning": round(median(usual), 3),
         "median_extra_seconds": round(median(extra), 3),
         "most_extra_seconds": round(max(extra), 3),

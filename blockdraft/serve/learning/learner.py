@@ -52,6 +52,7 @@ class Learner:
             ("answers", "Answers that were ever stored", lambda: training.shards.manifest.cursor),
             ("feature_bytes", "Disk of the stored features", lambda: training.features.used_bytes),
             ("step", "Training steps so far", lambda: training.state.step),
+            ("earned_steps", "Steps that are still to take", lambda: training.earned_steps),
             ("draft_step", "The step of the weights in service", lambda: training.state.best_step),
             ("working", "1 while the learner has work to do", lambda: self.is_working),
             ("running", "0 once learning has stopped for an error", self.thread.is_alive),
@@ -106,7 +107,7 @@ class Learner:
             return self._index
         if training.is_trial_due:
             return self._try_weights
-        if training.has_earned_step:
+        if training.is_step_due:
             return training.step
         if training.has_unread_answers:
             return training.read_answers

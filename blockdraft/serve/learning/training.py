@@ -2,7 +2,6 @@
 
 import secrets
 from dataclasses import replace
-from math import ceil
 
 from blockdraft.budget import Goal
 from blockdraft.config import TrackSettings, defaults_for
@@ -24,7 +23,7 @@ from blockdraft.train.state import Setup, TrainState
 from blockdraft.train.tracking import Log, StepMetrics, trim_metrics
 from blockdraft.train.trainer import Execution
 
-EPOCHS = 2  # how often each token is an anchor, on average; more would overfit
+EPOCHS = 3  # how often each token is an anchor, on average
 FEWEST_ANSWERS = 24  # to train on, as the first ones calibrate the draft
 FEWEST_STEPS = 50  # between two trials of the weights
 TRIAL_SHARE = 0.25  # of the steps so far, between two trials while more steps are earned
@@ -54,16 +53,19 @@ class Training:
         else:  # `blockdraft train` may have given it an end since
             self.state = replace(folder.checkpoint.state, goal=Goal())
         self.saved_step = self.state.step
-        self.tried_step = self.state.best_step
         self.online: OnlineTrainer | None = None
 
         self.samples: list[Sample] = []  # the newest first
         self.cursor = 0  # the manifest's, when they were read
         self.read_step = 0
-        self.step_limit = 0
+        self.counted_tokens = shards.learnable_tokens
+        self.step_limit = max(self.state.step, self._earned_by(self.counted_tokens))
 
         has_draft = self.run.has_draft()
         self.past = Card.read(str(self.run.draft)) if has_draft else inherited(setup.init)
+        # A kill may have come between the checkpoint and the draft that it calls the best.
+        self.state.best_step = (self.past.steps or 0) if has_draft else 0
+        self.tried_step = self.state.best_step
         self.seen = set(self.past.seen or ())
         run_id = self.run.recorded("train").get("id") or secrets.token_hex(6)
         self.run.record("train", setup.settings() | {"id": run_id})
@@ -76,9 +78,14 @@ class Training:
         return self.shards.manifest.cursor != self.cursor
 
     @property
-    def has_earned_step(self) -> bool:
+    def earned_steps(self) -> int:
+        """That are not yet taken."""
+        return int(self.step_limit - self.state.step) if self.samples else 0
+
+    @property
+    def is_step_due(self) -> bool:
         is_behind = self.has_unread_answers and self.state.step >= self.read_step + REREAD_STEPS
-        return self.state.step < self.step_limit and not is_behind
+        return self.earned_steps > 0 and not is_behind
 
     @property
     def is_trial_due(self) -> bool:
@@ -86,7 +93,7 @@ class Training:
             return False
         step = self.state.step
         interval = FEWEST_STEPS
-        if step < self.step_limit:
+        if self.earned_steps:
             longest = defaults_for(self.features.target.device.type == "cuda").checkpoint_every
             interval = max(FEWEST_STEPS, min(int(TRIAL_SHARE * step), longest))
         return step - self.tried_step >= interval
@@ -102,17 +109,18 @@ class Training:
         """
         self.cursor = self.shards.manifest.cursor
         self.read_step = self.state.step
+        tokens = self.shards.learnable_tokens  # first, since an answer's features are stored first
         samples = self.features.samples()
+        earned = self._earned_by(tokens - self.counted_tokens)
+        self.counted_tokens = tokens
+        at_hand = self._earned_by(sum(len(each.ids) - each.start - 1 for each in samples))
+        self.step_limit = min(self.step_limit + earned, self.state.step + at_hand)
         if len(samples) < FEWEST_ANSWERS:
             self.samples = []
-            self.step_limit = 0
             return
         self.samples = samples
         self.state.samples = len(samples)
         self.seen.update(sample.fingerprint for sample in samples)
-        at_hand = self._earned_by(sum(len(each.ids) - each.start - 1 for each in samples))
-        in_all = self._earned_by(self.shards.learnable_tokens)
-        self.step_limit = min(in_all, self.state.step + at_hand)
         if self.online is not None:
             self.online.use(samples)
 
@@ -168,9 +176,9 @@ class Training:
         drop_copies(draft, self.features.target.embedding, self.features.target.lm_head_weight)
         return draft
 
-    def _earned_by(self, tokens: int) -> int:
+    def _earned_by(self, tokens: int) -> float:
         recipe = self.state.setup.recipe
-        return ceil(EPOCHS * tokens / (recipe.global_batch * recipe.anchors))
+        return EPOCHS * tokens / (recipe.global_batch * recipe.anchors)
 
     def _write_log(self) -> None:
         if self.unlogged is not None and self.log.is_due(self.state.step, self.unlogged):
