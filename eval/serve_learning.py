@@ -34,7 +34,7 @@ from blockdraft.inference.models import Models, for_decoding
 from blockdraft.inference.sequence import Request
 from blockdraft.run.corpus import read_corpus
 from blockdraft.run.folder import RunFolder
-from blockdraft.serve.learning.promotion import tokens_per_pass
+from blockdraft.serve.learning.promotion import replayed
 
 UNSEEN = 200  # prompts
 CURVES = {
@@ -122,7 +122,7 @@ def curve_point(
         "requests": int(snapshot.path.name.removeprefix("after-")),
         "draft_step": Card.read(str(snapshot.draft)).steps if snapshot.has_draft() else None,
         **{
-            name: round(tokens_per_pass(models, unseen, features, nodes), 3)
+            name: round(replayed(models, unseen, features, nodes).tokens_per_pass, 3)
             for name, models in ways.items()
         },
     }

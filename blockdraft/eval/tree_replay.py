@@ -56,7 +56,9 @@ def lattices_along(proposer: DraftProposer, sample: Sample, context: Tensor) -> 
     return lattice_at
 
 
-def replay_trees(planner: Planner, sample: Sample, lattices: Lattices | None) -> list[int]:
+def replay_trees(
+    planner: Planner, sample: Sample, lattices: Lattices | None, may_branch: bool = True
+) -> list[int]:
     """The tokens that each pass produces."""
     answer = sample.answer
     sequence = Sequence(Request(sample.prompt, len(answer)), len(answer))
@@ -67,7 +69,7 @@ def replay_trees(planner: Planner, sample: Sample, lattices: Lattices | None) ->
         yield_point()
         if lattices is not None:
             sequence.lattice = lattices(sequence.anchor_position)
-        (tree,), _ = planner.plan([sequence], may_branch=True)
+        (tree,), _ = planner.plan([sequence], may_branch)
         emitted = verified(tree, answer[len(sequence.tokens) :])
         sequence.produced.append(sequence.extend(emitted, stop_ids=frozenset()))
         planner.learn(tree, emitted)

@@ -20,7 +20,7 @@ from blockdraft.errors import InputError, first_line
 from blockdraft.inference.models import for_decoding
 from blockdraft.serve.errors import log_fault
 from blockdraft.serve.learning.indexing import Indexer
-from blockdraft.serve.learning.promotion import tokens_per_pass, write_report
+from blockdraft.serve.learning.promotion import replayed, write_report
 from blockdraft.serve.learning.recent_features import FeaturesGone
 from blockdraft.serve.learning.training import Training
 from blockdraft.serve.live import LiveModels
@@ -122,6 +122,10 @@ class Learner:
         features = training.features
         held_out = features.samples(held_out=True)[:MOST_HELD_OUT]
         if len(held_out) < FEWEST_HELD_OUT:
+            note(
+                f"Step {training.state.step:,} cannot be tried: that takes {FEWEST_HELD_OUT} "
+                f"held-out answers, and there are {len(held_out)}. More distinct prompts add some."
+            )
             training.end_trial()
             return
 
@@ -130,15 +134,16 @@ class Learner:
         served = for_decoding(deepcopy(draft), current.target)
         candidate = replace(current, draft=served)
         nodes = self.live.nodes or 1 + draft.config.guesses
-        before = tokens_per_pass(current, held_out, features, nodes)
-        after = tokens_per_pass(candidate, held_out, features, nodes)
-        outcome = "goes live" if after > before else "stays out of service"
+        before = replayed(current, held_out, features, nodes)
+        after = replayed(candidate, held_out, features, nodes)
+        has_won = after.beats(before)
+        outcome = "goes live" if has_won else "stays out of service"
         note(
-            f"Step {training.state.step:,} {outcome}: {after:.2f} tokens a pass against "
-            f"{before:.2f}, on {len(held_out)} held-out answers."
+            f"Step {training.state.step:,} {outcome}: {after.tokens_per_pass:.2f} tokens a pass "
+            f"against {before.tokens_per_pass:.2f}, on {len(held_out)} held-out answers."
         )
-        training.end_trial(best=draft if after > before else None)
-        if after > before:
+        training.end_trial(best=draft if has_won else None)
+        if has_won:
             self.live.use_draft(served, self.scheduler)
             self.swaps.inc()
             write_report(training.run, draft, candidate, held_out, features)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,9 +29,24 @@ from blockdraft.train.state import TrainState
 MOST_TOKENS = 1024  # of each answer
 
 
-def tokens_per_pass(models: Models, samples: list[Sample], features: Features, nodes: int) -> float:
+class Replayed(NamedTuple):
+    tokens: int
+    passes: list[int]  # of each answer
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.tokens / sum(self.passes)
+
+    def beats(self, other: "Replayed") -> bool:
+        """On the same answers, by more than the standard error of the passes that it saves."""
+        saved = np.subtract(other.passes, self.passes)
+        return bool(saved.mean() > saved.std(ddof=1) / len(saved) ** 0.5)
+
+
+def replayed(models: Models, samples: list[Sample], features: Features, nodes: int) -> Replayed:
     """As the server would guess, with lookup, the corpus and any draft in one tree."""
     planner = FixedTreePlanner(nodes, corpus=models.corpus)
+    may_branch = not models.target.shape.is_recurrent
     proposer = None
     if models.draft is not None:
         proposer = DraftProposer(models.draft, models.target, use_shortlist=True)
@@ -41,8 +57,8 @@ def tokens_per_pass(models: Models, samples: list[Sample], features: Features, n
         if proposer is not None:
             context = context_of(sample, features)[:, : len(start.ids) - 1]
             lattices = lattices_along(proposer, start, context)
-        produced += replay_trees(planner, start, lattices)
-    return sum(produced) / len(produced)
+        produced.append(replay_trees(planner, start, lattices, may_branch))
+    return Replayed(sum(map(sum, produced)), [len(each) for each in produced])
 
 
 def card_for(past: Card, state: TrainState, manifest: Manifest, samples: list[Sample]) -> Card:
