@@ -50,7 +50,7 @@ def random_sequence(seed, longest=40):
 
 def store(recorder, sequences):
     for sequence in sequences:
-        recorder.store(sequence, Trace.join(sequence.traces))
+        recorder.store(recorder.taken_from(sequence))
 
 
 def size_of(folder, pattern):
@@ -61,12 +61,11 @@ def all_ids(source):
     return {tuple(each.ids.tolist()) for side in (False, True) for each in source.samples(side)}
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_the_newest_answers_stay_within_the_budget_over_restarts(tmp_path, target, seed):
-    budgets = {"shard_bytes": 20_000, "feature_bytes": 600_000}
-    restarts = random.Random(seed).sample(range(150), 5)
+def test_the_newest_answers_stay_within_the_budget_over_restarts(tmp_path, target):
+    budgets = {"shard_bytes": 20_000, "feature_bytes": 1_200_000}
+    restarts = random.Random(0).sample(range(200), 5)
     recorder = opened(tmp_path, target, **budgets)
-    sequences = [random_sequence(150 * seed + number) for number in range(150)]
+    sequences = [random_sequence(number) for number in range(200)]
     for number, sequence in enumerate(sequences):
         if number in restarts:
             before = all_ids(recorder.features), all_ids(recorder.shards)
@@ -105,10 +104,10 @@ def test_a_repeated_answer_is_stored_once_and_a_loop_is_cut(tmp_path, target):
 def test_an_answer_too_long_for_the_budget_serves_lookup_and_evicts_nothing(
     tmp_path, target, capsys
 ):
-    recorder = opened(tmp_path, target, feature_bytes=600_000)
-    store(recorder, [random_sequence(0), finished([7] * 300, [1, 2, 3])])
+    recorder = opened(tmp_path, target, feature_bytes=1_200_000)
+    store(recorder, [random_sequence(0), *[finished([7] * 300, [1, 2, 3])] * 2])
     recorder.close()
-    assert (len(all_ids(recorder.shards)), len(all_ids(recorder.features))) == (2, 1)
+    assert (recorder.shards.manifest.cursor, len(all_ids(recorder.features))) == (2, 1)
     assert "--learn-gb" in capsys.readouterr().err
 
 

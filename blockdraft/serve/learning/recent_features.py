@@ -71,12 +71,16 @@ class RecentFeatures(Features):
             entries = [each for each in self.entries if each.sample.held_out == held_out]
         return [each.sample for each in entries if each.path.exists()]
 
+    def takes(self, tokens: int) -> bool:
+        """Whether a sample of this length is short enough."""
+        return self._file_size(tokens) * FEWEST_ANSWERS <= self.most_bytes
+
     def add(self, sample: Sample, trace: Trace) -> bool:
-        """False if it is too large for the budget or for the disk."""
-        size = self._file_size(sample)
+        """For a sample that it `takes`. False if the disk has no room for it."""
+        size = self._file_size(len(sample.ids))
         free = shutil.disk_usage(self.folder.parent).free - self.spare_bytes
         room = min(self.most_bytes - self.used_bytes, free)
-        if self._is_too_large(size) or size > room + self.used_bytes:
+        if size > room + self.used_bytes:
             return False
         while room < size:
             with self.changing:
@@ -108,9 +112,9 @@ class RecentFeatures(Features):
         total = 0
         seen = set()
         for sample in samples:
-            size = self._file_size(sample)
-            if self._is_too_large(size):
+            if not self.takes(len(sample.ids)):
                 continue
+            size = self._file_size(len(sample.ids))
             total += size
             if total > self.most_bytes:
                 return
@@ -118,8 +122,5 @@ class RecentFeatures(Features):
                 seen.add(path)
                 yield Entry(sample, path, size)
 
-    def _file_size(self, sample: Sample) -> int:
-        return self.size(len(sample.ids)) + HEADER_BYTES
-
-    def _is_too_large(self, size: int) -> bool:
-        return size * FEWEST_ANSWERS > self.most_bytes
+    def _file_size(self, tokens: int) -> int:
+        return self.size(tokens) + HEADER_BYTES

@@ -2,20 +2,24 @@
 away from the engine."""
 
 import threading
-from queue import Full, Queue
+from collections import deque
+from queue import SimpleQueue
+from typing import NamedTuple
 
 import torch
 
 from blockdraft.console import note
 from blockdraft.data.loops import LoopStop
 from blockdraft.data.shards import Sample
+from blockdraft.errors import InputError, first_line
 from blockdraft.inference.sequence import Sequence
 from blockdraft.serve.learning.recent_features import RecentFeatures
 from blockdraft.serve.learning.shard_log import ShardLog
 from blockdraft.target.trace import Trace
 
 HELD_OUT_EVERY = 10  # by the prompt's hash, so that a repeated prompt stays on its side
-MOST_WAITING = 32  # answers; a disk that falls further behind loses the next ones
+MOST_WAITING_BYTES = 2**30  # a disk that falls further behind loses the next answers
+REMEMBERED = 1024
 
 
 def learnable_length(answer: list[int]) -> int:
@@ -29,11 +33,30 @@ def learnable_length(answer: list[int]) -> int:
     return len(so_far)
 
 
+def cut_to(trace: Trace, sample: Sample) -> Trace:
+    answer = len(sample.ids) - sample.start
+    features = trace.features[: len(sample.ids) - 1]
+    return Trace(features, trace.top_ids[:answer], trace.top_logits[:answer])
+
+
+class Finished(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    trace: Trace | None  # None if it is too large to store
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * len(self.prompt) + (self.trace.features.nbytes if self.trace else 0)
+
+
 class Recorder:
     def __init__(self, shards: ShardLog, features: RecentFeatures) -> None:
         self.shards = shards
         self.features = features
-        self.waiting: Queue[tuple[Sequence, Trace] | None] = Queue(MOST_WAITING)
+        self.waiting: SimpleQueue[Finished | None] = SimpleQueue()
+        self.queued_bytes = 0  # ever; each thread adds to one of these two
+        self.handled_bytes = 0
+        self.recent: deque[int] = deque(maxlen=REMEMBERED)  # hashes of answers without features
         self.warned: set[str] = set()
         self.thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self.thread.start()
@@ -42,46 +65,56 @@ class Recorder:
         """For the engine's thread. It never waits."""
         if len(sequence.tokens) < 2:  # the first token comes from the prefill, and is never guessed
             return
-        try:
-            self.waiting.put_nowait((sequence, Trace.join(sequence.traces)))
-        except Full:
-            self._warn_once("the disk is too slow for the traffic, so some answers are not stored")
+        if self.queued_bytes - self.handled_bytes > MOST_WAITING_BYTES:
+            self._warn_once("slow", "the disk is too slow for the traffic, so some of it is lost")
+            return
+        finished = self.taken_from(sequence)
+        self.queued_bytes += finished.nbytes
+        self.waiting.put(finished)
 
     def close(self) -> None:
         """Store those that wait."""
         self.waiting.put(None)
         self.thread.join()
 
-    def store(self, sequence: Sequence, trace: Trace) -> None:
-        prompt = sequence.request.prompt
-        answer = sequence.tokens[: learnable_length(sequence.tokens)]
+    def taken_from(self, sequence: Sequence) -> Finished:
+        trace = None
+        if self.features.takes(len(sequence.ids)):
+            trace = Trace.join(sequence.traces)
+        return Finished(sequence.request.prompt, sequence.tokens, trace)
+
+    def store(self, finished: Finished) -> None:
+        prompt, answer, trace = finished
+        answer = answer[: learnable_length(answer)]
         ids = torch.tensor(prompt + answer)
         held_out = Sample(ids, len(prompt)).fingerprint % HELD_OUT_EVERY == 0
         is_cut = answer[-1] not in self.features.target.stop_ids
         sample = Sample(ids, len(prompt), held_out, is_cut)
-        if self.features.find(sample):  # the very same answer again
+        key = hash((*prompt, *answer))
+        if key in self.recent or self.features.find(sample):  # the very same answer again
             return
 
-        top_ids = trace.top_ids[: len(answer)]
-        top_logits = trace.top_logits[: len(answer)]
-        kept = Trace(trace.features[: len(ids) - 1], top_ids, top_logits)
-        has_features = self.features.add(sample, kept)
+        has_features = trace is not None and self.features.add(sample, cut_to(trace, sample))
         if not has_features:
+            self.recent.append(key)
             self._warn_once(
+                "long",
                 "long answers have no room for their features, and serve only lookup. "
-                "Raise --learn-gb, or free some disk"
+                "Raise --learn-gb, or free some disk",
             )
         self.shards.append(sample, has_features)
 
     def _run(self) -> None:
-        while (item := self.waiting.get()) is not None:
+        """An answer that fails is lost, and the next gets its chance."""
+        while (finished := self.waiting.get()) is not None:
             try:
-                self.store(*item)
-            except OSError as error:
-                self._warn_once(f"answers cannot be stored ({error.__cause__ or error})", "write")
-            del item  # or its features would stay until the next comes
+                self.store(finished)
+            except (OSError, InputError) as error:
+                self._warn_once("write", f"answers cannot be stored: {first_line(error)}")
+            self.handled_bytes += finished.nbytes
+            del finished  # or its features would stay until the next comes
 
-    def _warn_once(self, message: str, kind: str | None = None) -> None:
-        if (kind or message) not in self.warned:
-            self.warned.add(kind or message)
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self.warned:
+            self.warned.add(kind)
             note(f"Warning: {message}.")
