@@ -221,6 +221,8 @@ def report(options: Options, started: float) -> None:
         path = Path(source).expanduser()
         run = RunFolder(path if path.is_dir() else path.parent)
         is_of_run = path in (run.path, run.report)
+        if is_of_run and not run.report.exists():
+            run.refuse_if_still_learning()
         results = read_drawable(run.report if is_of_run else path)
         if is_of_run:
             add_curves(results, run.path)
@@ -246,6 +248,8 @@ def read_prompts(selection: Selection, options: Options) -> Prompts:
     held_out = []
     if selection.run:
         run = RunFolder(Path(selection.run).expanduser())
+        if not selection.draft:
+            ranks.on_main(run.refuse_if_still_learning)
         held_out = ranks.on_main(run.held_out_samples)
         if not held_out and not selection.prompts:
             raise InputError(f"{run.path} holds nothing out. Name files with --prompts.")

@@ -24,6 +24,7 @@ from blockdraft.formats.dflash import Origin, read_key
 VERSION = 1
 MANIFEST = "manifest.json"
 FAIR = "fair"
+SERVED = "served"  # in the settings, where others say how their answers were made
 COUNTS = ("prompts", "held_out", "cut_short", "training_tokens")
 LARGEST_VOCABULARY = 2**22
 SCHEMA = pa.schema(
@@ -175,6 +176,11 @@ class Manifest:
     def has_fair_shares(self) -> bool:
         """Whether its sources took turns. Data without this setting is drawn as one pool."""
         return self.settings.get("shares") == FAIR
+
+    @property
+    def is_served(self) -> bool:
+        """Whether a server that learns has written it."""
+        return self.settings["answers"] == SERVED
 
     def save(self, folder: Path) -> None:
         stored = {

@@ -266,6 +266,14 @@ class RunFolder:
     def has_draft(self) -> bool:
         return (self.draft / "config.json").is_file() and self.draft_checksum() is not None
 
+    def refuse_if_still_learning(self) -> None:
+        """A server's folder has a draft and a report only once some weights have gone live."""
+        manifest = self.manifest()
+        if manifest is not None and manifest.is_served and not self.has_draft():
+            raise InputError(
+                f"{self.path} has no draft yet, as none has gone live. Serve more requests first."
+            )
+
     # What is ours to replace: only what a run wrote here, and can make again.
 
     def claim_training_outputs(self, last: Checkpoint | None) -> None:

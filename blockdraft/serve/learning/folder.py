@@ -7,7 +7,7 @@ from pathlib import Path
 
 from blockdraft.config import DEFAULT_LEARN_GB, DraftSettings
 from blockdraft.console import note
-from blockdraft.data.shards import Manifest
+from blockdraft.data.shards import SERVED, Manifest
 from blockdraft.draft.config import derive_config, spare_token
 from blockdraft.errors import InputError
 from blockdraft.formats.dflash import Origin
@@ -18,8 +18,6 @@ from blockdraft.sources.files.text_files import has_bad_byte
 from blockdraft.target.chat import Chat
 from blockdraft.train.checkpoint import Checkpoint
 from blockdraft.train.state import Recipe, Setup
-
-SERVED = "served"  # in a manifest's settings, where others name how their answers were made
 
 
 @dataclass(frozen=True)
@@ -106,7 +104,7 @@ def hold_folder(name: str, draft: str | None, allow_pickle: bool) -> Iterator[Le
 
 def read_folder(run: RunFolder, draft: str | None, allow_pickle: bool) -> LearningFolder:
     manifest = run.manifest()
-    if manifest is None or manifest.settings["answers"] != SERVED:
+    if manifest is None or not manifest.is_served:
         refuse_other_work(run)
     if manifest is not None:
         manifest.check_shards(run.data)

@@ -8,7 +8,7 @@ import numpy as np
 
 from blockdraft.config import DEFAULT_NEW_TOKENS, Sampling
 from blockdraft.data.features import Features
-from blockdraft.data.shards import Manifest, Sample
+from blockdraft.data.shards import SERVED, Manifest, Sample
 from blockdraft.draft.network import Draft
 from blockdraft.eval.evaluation import Evaluation
 from blockdraft.eval.prompts import HELD_OUT
@@ -23,7 +23,6 @@ from blockdraft.run.folder import RunFolder
 from blockdraft.run.forecast import Data, needed_steps
 from blockdraft.run.memory import draft_weights
 from blockdraft.run.report import save_report
-from blockdraft.serve.learning.folder import SERVED
 from blockdraft.train.state import TrainState
 
 MOST_TOKENS = 1024  # of each answer

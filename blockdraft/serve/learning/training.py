@@ -6,13 +6,13 @@ from dataclasses import replace
 from blockdraft.budget import Goal
 from blockdraft.config import TrackSettings, defaults_for
 from blockdraft.data.domains import Domain
-from blockdraft.data.shards import Sample
+from blockdraft.data.shards import SERVED, Sample
 from blockdraft.draft.network import Draft
 from blockdraft.formats.card import Card
 from blockdraft.formats.reading import load_draft
 from blockdraft.formats.tables import drop_copies
 from blockdraft.run.lineage import inherited
-from blockdraft.serve.learning.folder import SERVED, LearningFolder
+from blockdraft.serve.learning.folder import LearningFolder
 from blockdraft.serve.learning.online import OnlineTrainer
 from blockdraft.serve.learning.promotion import card_for
 from blockdraft.serve.learning.recent_features import RecentFeatures
