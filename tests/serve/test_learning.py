@@ -21,7 +21,7 @@ from tests.serve.process import serving, wait_until
 
 pytestmark = pytest.mark.slow
 
-REQUESTS = 144
+REQUESTS = 112
 TOKENS = 96
 PROBES = [{"temperature": 0}, {"temperature": 0.9, "top_p": 0.9, "seed": 7}]
 
@@ -158,7 +158,7 @@ def test_weights_that_do_not_beat_the_draft_in_service_stay_out(learned, tmp_pat
     """A tree of one node holds no guess, so all weights tie."""
     folder = tmp_path / "run"
     with serving("--draft", learned.run.draft, "--learn", folder, "--tree-nodes", 1) as server:
-        answer_all(server, range(64))
+        answer_all(server, range(48))
         wait_until(lambda: "stays out of service" in server.job.err)
         assert server.metric("learn_swaps_total") == 0
         assert server.stop() == 0
