@@ -3,12 +3,14 @@
 Each turn of its loop does the first of these that is due:
 
 1. Index the served answers anew, for lookup.
-2. Try the new weights on held-out answers. If they beat those in service, they take their place.
-3. Take a training step, if the answers have earned one.
+2. Write the report on the draft that last went live.
+3. Try the new weights on held-out answers. If they beat those in service, they take their place.
+4. Take a training step, if the answers have earned one.
 """
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import Self
@@ -16,11 +18,12 @@ from typing import Self
 import torch
 
 from blockdraft.console import note
+from blockdraft.data.shards import Sample
 from blockdraft.errors import InputError, first_line
 from blockdraft.inference.models import for_decoding
 from blockdraft.serve.errors import log_fault
 from blockdraft.serve.learning.indexing import Indexer
-from blockdraft.serve.learning.promotion import replayed, write_report
+from blockdraft.serve.learning.promotion import replayed, reported_step, write_report
 from blockdraft.serve.learning.recent_features import FeaturesGone
 from blockdraft.serve.learning.training import Training
 from blockdraft.serve.live import LiveModels
@@ -45,6 +48,7 @@ class Learner:
         self.stopping = threading.Event()
         self.thread = threading.Thread(target=self._run, name="learner")
         self.is_working = True
+        self.reported_step = reported_step(training.run)
 
         metrics = scheduler.metrics
         self.swaps = metrics.counter("learn_swaps", "New weights that went into service")
@@ -75,15 +79,25 @@ class Learner:
                 while not self.stopping.is_set():
                     self._wait_for_idle()
                     self._take_turn()
-                if self.training.unsaved_steps:
-                    self.training.save_checkpoint()
-                    note(f"Saved step {self.training.state.step:,}.")
+                self._finish()
         except (OSError, InputError, torch.OutOfMemoryError) as error:
             note(f"Warning: learning has stopped until the next start: {first_line(error)}.")
         except Exception as error:  # noqa: BLE001 (its message might quote a prompt)
             log_fault("Learning", error)
         finally:
             self.is_working = False
+
+    def _finish(self) -> None:
+        if self.training.unsaved_steps:
+            self.training.save_checkpoint()
+            note(f"Saved step {self.training.state.step:,}.")
+        if self._is_report_due:
+            with suppress(FeaturesGone):
+                self._report()
+
+    @property
+    def _is_report_due(self) -> bool:
+        return self.training.state.best_step not in (0, self.reported_step)
 
     def _wait_for_idle(self) -> None:
         idle = self.scheduler.idle
@@ -105,6 +119,8 @@ class Learner:
         training = self.training
         if self.indexer.is_due:
             return self._index
+        if self._is_report_due:
+            return self._report
         if training.is_trial_due:
             return self._try_weights
         if training.is_step_due:
@@ -120,7 +136,7 @@ class Learner:
     def _try_weights(self) -> None:
         training = self.training
         features = training.features
-        held_out = features.samples(held_out=True)[:MOST_HELD_OUT]
+        held_out = self._held_out()
         if len(held_out) < FEWEST_HELD_OUT:
             note(
                 f"Step {training.state.step:,} cannot be tried: that takes {FEWEST_HELD_OUT} "
@@ -146,4 +162,12 @@ class Learner:
         if has_won:
             self.live.use_draft(served, self.scheduler)
             self.swaps.inc()
-            write_report(training.run, draft, candidate, held_out, features)
+
+    def _report(self) -> None:
+        training = self.training
+        if held_out := self._held_out():
+            write_report(training.run, self.live.models, held_out, training.features)
+        self.reported_step = training.state.best_step
+
+    def _held_out(self) -> list[Sample]:
+        return self.training.features.samples(held_out=True)[:MOST_HELD_OUT]

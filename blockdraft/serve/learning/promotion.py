@@ -9,12 +9,13 @@ import numpy as np
 from blockdraft.config import DEFAULT_NEW_TOKENS, Sampling
 from blockdraft.data.features import Features
 from blockdraft.data.shards import SERVED, Manifest, Sample
-from blockdraft.draft.network import Draft
 from blockdraft.eval.evaluation import Evaluation
 from blockdraft.eval.prompts import HELD_OUT
+from blockdraft.eval.results import read_results
 from blockdraft.eval.tree_replay import context_of, lattices_along, replay_trees
 from blockdraft.eval.verdict import judge
 from blockdraft.formats.card import Card, Contexts, Source
+from blockdraft.formats.reading import load_draft
 from blockdraft.inference.models import Models
 from blockdraft.inference.planner import FixedTreePlanner
 from blockdraft.inference.proposer import DraftProposer
@@ -83,12 +84,18 @@ def card_for(past: Card, state: TrainState, manifest: Manifest, samples: list[Sa
     )
 
 
-def write_report(
-    run: RunFolder, stored: Draft, models: Models, samples: list[Sample], features: Features
-) -> None:
-    """By replay alone. `stored` is the folder's draft, which the models hold packed."""
-    named = draft_settings(str(run.draft), stored)
-    card = Card.read(str(run.draft))
+def reported_step(run: RunFolder) -> int:
+    """Of the draft that the folder's report is about, or 0."""
+    if not run.report.exists() or run.report.stat().st_size == 0:
+        return 0
+    return read_results(run.report)["settings"].get("draft_step", 0)
+
+
+def write_report(run: RunFolder, models: Models, samples: list[Sample], features: Features) -> None:
+    """By replay alone. The models have the folder's draft."""
+    place = str(run.draft)
+    card = Card.read(place)
+    named = draft_settings(place, load_draft(place))
     evaluation = Evaluation(
         models,
         Sampling(),
@@ -98,7 +105,7 @@ def write_report(
         features=features,
     )
     answers = evaluation.replay(HELD_OUT, samples)
-    settings = evaluation.decoding_settings() | named | {"replayed": True}
+    settings = evaluation.decoding_settings() | named | {"replayed": True, "draft_step": card.steps}
     results = evaluation.results({HELD_OUT: answers}, settings)
     results["verdict"] = judge(results, card).to_json()
     save_report(run, results)
