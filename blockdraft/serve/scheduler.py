@@ -18,6 +18,7 @@ from blockdraft.inference.engine import Engine
 from blockdraft.inference.sequence import Request, Sequence
 from blockdraft.serve.errors import ApiError, log_fault
 from blockdraft.serve.metrics import Metrics
+from blockdraft.serve.workers import release_workers
 
 
 class Progress(NamedTuple):
@@ -68,6 +69,7 @@ class Scheduler:
         self._replacements: list[tuple[Callable[[], Engine], Future[None]]] = []
 
     def __enter__(self) -> Self:
+        release_workers()  # of the thread that loaded the models
         self._thread.start()
         return self
 
@@ -159,6 +161,8 @@ class Scheduler:
 
     def _wait_for_work(self) -> bool:
         """False once the thread is to end."""
+        if not self._open:
+            release_workers()
         with self._changed:
             self._changed.wait_for(lambda: self._open or self._replacements or self._is_stopping)
             return not self._is_stopping

@@ -28,6 +28,7 @@ from blockdraft.serve.learning.recent_features import FeaturesGone
 from blockdraft.serve.learning.training import Training
 from blockdraft.serve.live import LiveModels
 from blockdraft.serve.scheduler import Scheduler
+from blockdraft.serve.workers import release_workers
 from blockdraft.yielding import yielding
 
 POLL_SECONDS = 0.1
@@ -102,12 +103,14 @@ class Learner:
     def _wait_for_idle(self) -> None:
         idle = self.scheduler.idle
         while not (idle.is_set() or self.stopping.is_set()):
+            release_workers()
             idle.wait(POLL_SECONDS)
 
     def _take_turn(self) -> None:
         work = self._due_work()
         self.is_working = work is not None or self.indexer.is_stale
         if work is None:
+            release_workers()
             self.stopping.wait(POLL_SECONDS)
             return
         try:
