@@ -71,7 +71,7 @@ def test_the_benchmark_of_architectures_trains_and_replays(script, prepared, tmp
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # so that the script's setting is undone
     monkeypatch.setattr(sys, "stderr", sys.__stderr__)  # its subprocesses need a real file
     flags = "--train-on", prepared, "--test-on", prepared, "--out", tmp_path, "--only", "dspark"
-    flags += "--steps", 30, "--learning-rate", 0.02, "--block-size", 4
+    flags += "--steps", 30, "--learning-rate", 0.005, "--block-size", 4
     results = json.loads(script("eval/architectures.py", *flags))["drafts"]["dspark"]
     assert results["steps"] == 30
     assert 1.1 < results[prepared.name]["chain"] < results[prepared.name]["tree_with_lookup"]
