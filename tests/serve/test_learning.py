@@ -63,7 +63,8 @@ def learned(tmp_path_factory, endless):
     """A server starts with no draft, is killed as it trains, and another goes on to the end."""
     folder = tmp_path_factory.mktemp("learned") / "run"
     found = SimpleNamespace(folder=folder, run=RunFolder(folder))
-    with serving("--target", endless, "--learn", folder) as server:
+    # A random target's draft ties with lookup in a narrow tree, and clearly wins in a wide one.
+    with serving("--target", endless, "--learn", folder, "--tree-nodes", 24) as server:
         found.before = probe(server)
         answer_all(server, range(REQUESTS))
         wait_until(slowly(lambda: server.metric("learn_swaps_total")))
